@@ -1,0 +1,1 @@
+"""From a graph to OpenCL C. Nothing here imports a driver."""

@@ -1,0 +1,39 @@
+"""What the compiler needs to know about a device."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from symopt.errors import GraphError, near_matches
+
+# A "buffers" address is (slot << SLOT_SHIFT) + byte offset, where slot counts kernel arguments.
+SLOT_SHIFT = 48
+
+
+@dataclass(frozen=True)
+class Target:
+    kind: Literal["cpu", "gpu"]
+    # "host": tables hold plain host addresses, which some CPU drivers can follow.
+    # "buffers": they hold offsets into buffer arguments, which is portable.
+    addressing: Literal["host", "buffers"] = "buffers"
+    fp64: bool = True
+    buffer_slots: int = 24  # with the other arguments, below the 31 buffers that Metal binds
+    group_size: int = 256  # of the GPU schedule; a power of two
+
+    @property
+    def lanes(self) -> int:
+        """Elements in one vector: a cache line of floats, or a 16-byte access."""
+        return 16 if self.kind == "cpu" else 4
+
+    @property
+    def chunk(self) -> int:
+        """Elements in one piece of work. Fixed, so that sums do not depend on the thread count."""
+        return 16384 if self.kind == "cpu" else 16 * self.group_size
+
+
+def as_target(target: Target | str) -> Target:
+    if isinstance(target, Target):
+        return target
+    presets = {"cpu": Target("cpu"), "gpu": Target("gpu")}
+    if str(target).lower() not in presets:
+        raise GraphError(f"Unknown target {target!r}. {near_matches(target, presets)}")
+    return presets[target.lower()]

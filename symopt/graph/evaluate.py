@@ -1,0 +1,87 @@
+"""The NumPy evaluator: the meaning of a graph, and the reference for every kernel."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from symopt.graph.node import Node, constant_value
+from symopt.graph.operations import IDENTITIES, OPERATIONS
+from symopt.graph.step import Step
+from symopt.graph.tensor import Array
+
+
+def evaluate(
+    step: Step, read: Callable[[Node], Array], feeds: Mapping[Node, Array | None]
+) -> tuple[dict[Node, Array], list[Array | None]]:
+    """The new value of each updated variable, and the outputs. Nothing is written."""
+    given = {node.attr for node, array in feeds.items() if array is not None}
+    wanted = {*step.assignments.values(), *step.outputs}
+    values: dict[Node, Any] = {}
+    with np.errstate(all="ignore"):
+        for node, finished in _with_last_uses(step.nodes):
+            if node.op == "variable":
+                value: Any = read(node)
+            elif node.op == "input":
+                value = feeds[node] if node.attr in given else 0
+            elif node.op == "present":
+                value = node.attr in given
+            else:
+                value = _compute(node, [values[arg] for arg in node.args])
+            values[node] = np.broadcast_to(np.asarray(value, node.dtype), node.shape)
+            for arg in finished - wanted:
+                del values[arg]
+    updated = {variable: values[new].copy() for variable, new in step.assignments.items()}
+    outputs = [
+        values[node].copy() if needed_inputs(node) <= given else None for node in step.outputs
+    ]
+    return updated, outputs
+
+
+def needed_inputs(node: Node) -> set[object]:
+    """The `Tensor` of each input without which `node` has no value."""
+    return {condition.attr for condition in node.conditions if condition.op == "present"}
+
+
+def setting_value(node: Node) -> float:
+    setting, position = node.attr
+    return float(setting.value if position is None else setting.value[position])
+
+
+def _with_last_uses(nodes: list[Node]) -> Iterator[tuple[Node, set[Node]]]:
+    last_user = {arg: node for node in nodes for arg in node.args}
+    for node in nodes:
+        yield node, {arg for arg in node.args if last_user[arg] is node}
+
+
+def _compute(node: Node, args: list[Any]) -> Any:
+    match node.op:
+        case "const" | "size":
+            return constant_value(node)
+        case "hyper":
+            return setting_value(node)
+        case "cast" | "carry" | "when":
+            return args[0]
+        case "reshape":
+            return args[0].reshape(node.shape)
+        case "call":
+            return node.attr(args[0].item())
+        case "check":
+            node.attr(args[0].item())
+            return args[0]
+        case "assign":
+            return np.where(*args)
+        case "total":
+            return _reduce(node.attr, np.array(args))
+        case "reduce":
+            op = node.attr[0]
+            return _reduce(op, np.where(args[1], args[0], IDENTITIES[op]))
+        case "row_reduce":
+            op, first = node.attr
+            return _reduce(op, args[0], axis=tuple(range(first, node.ndim)), keepdims=True)
+    return OPERATIONS[node.op].numpy(*args)
+
+
+def _reduce(op: str, values: Array, axis: Any = None, keepdims: bool = False) -> Any:
+    ufunc: Any = OPERATIONS[op].numpy
+    return ufunc.reduce(values, axis=axis, keepdims=keepdims, initial=IDENTITIES[op])

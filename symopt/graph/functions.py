@@ -1,0 +1,87 @@
+"""Elementwise functions of nodes, under NumPy's names and with its treatment of NaN."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from symopt.errors import GraphError
+from symopt.graph.node import FLOAT32, FLOAT64, Node, Operand, Tier, cast, derive, elementwise
+
+
+def _unary(op: str) -> Callable[[Node], Node]:
+    def function(x: Node) -> Node:
+        return elementwise(op, x)
+
+    function.__name__ = function.__qualname__ = op
+    return function
+
+
+def _binary(op: str) -> Callable[[Operand, Operand], Node]:
+    def function(a: Operand, b: Operand) -> Node:
+        return elementwise(op, a, b)
+
+    function.__name__ = function.__qualname__ = op
+    return function
+
+
+abs = _unary("abs")
+arctan = _unary("atan")
+ceil = _unary("ceil")
+cos = _unary("cos")
+exp = _unary("exp")
+expm1 = _unary("expm1")
+floor = _unary("floor")
+isfinite = _unary("isfinite")
+log = _unary("log")
+log1p = _unary("log1p")
+sign = _unary("sign")
+sin = _unary("sin")
+sqrt = _unary("sqrt")
+tanh = _unary("tanh")
+
+arctan2 = _binary("atan2")
+equal = _binary("equal")
+maximum = _binary("maximum")
+minimum = _binary("minimum")
+not_equal = _binary("not_equal")
+
+
+def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
+    return elementwise("where", condition, if_true, if_false)
+
+
+def clip(x: Node, low: Operand, high: Operand) -> Node:
+    return minimum(maximum(x, low), high)
+
+
+def astype(x: Node, dtype: DTypeLike) -> Node:
+    """`x` in float32 or float64."""
+    for target in (FLOAT32, FLOAT64):
+        if np.dtype(dtype) == target:
+            return cast(x, target)
+    raise GraphError(f"Cannot convert {x!r} to {dtype}: arithmetic is float32 or float64.")
+
+
+def reshape(x: Node, shape: tuple[int, ...]) -> Node:
+    """The elements of `x` in another shape, one of whose lengths may be -1."""
+    try:
+        shape = np.broadcast_to(False, x.shape).reshape(shape).shape
+    except (TypeError, ValueError):
+        raise GraphError(f"Cannot reshape {x!r} to {shape}.") from None
+    if shape == x.shape:
+        return x
+    conditions = tuple(condition for condition in x.conditions if not condition.shape)
+    return derive("reshape", (x,), shape, shape=shape, conditions=conditions, tier=Tier.DATA)
+
+
+def call(function: Callable[[int], float], count: Node) -> Node:
+    """A Python function of a count, evaluated on the host before each step."""
+    if count.tier is not Tier.HOST:
+        raise GraphError(f"A Python function can take a count, but not the data in {count!r}.")
+    return derive("call", (count,), function, dtype=FLOAT64, precision=FLOAT64)
+
+
+def checked(value: Node, check: Callable[[float], object]) -> Node:
+    """The host scalar `value`; `check` sees it before each step and may raise to refuse it."""
+    return derive("check", (value,), check)

@@ -1,0 +1,332 @@
+"""The node of the update graph, and the typing rules of elementwise operations."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from symopt.errors import GraphError
+from symopt.graph.operations import OPERATIONS
+
+if TYPE_CHECKING:
+    from symopt.graph.graph import Graph
+
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+Operand: TypeAlias = "Node | float"
+
+BOOL: DType = np.dtype(np.bool_)
+INT64: DType = np.dtype(np.int64)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+
+class Tier(IntEnum):
+    """What a value depends on. The operands of the highest tier decide an operation's dtype."""
+
+    HOST = 0  # constants, hyperparameters and counts: known before any kernel runs
+    JOINT = 1  # a reduction over many tensors, which may differ in dtype
+    DATA = 2
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Node:
+    """An immutable symbolic tensor. Equal expressions in one graph are the same object.
+
+    Besides the elementwise `OPERATIONS`, `op` is one of these, with its `attr`:
+
+    - `variable`, `input` (a `Tensor`), `const` (a hex float), `size` (a number of elements),
+      `hyper` (a `Setting` and a position in it), `present` (an input: was it fed?)
+    - `cast` (a dtype), `reshape` (a shape), `call` and `check` (a host function)
+    - `row_reduce` (operation, first reduced axis), `reduce` (operation, conditions) with the
+      arguments (tensor, gate), `total` (operation) over scalars
+    - `assign` (variable, conditions) with the arguments (gate, value, previous value)
+    - `carry`: its first argument, and running it also runs the others
+    - `when`: its first argument, with the second added to `conditions`
+    """
+
+    graph: Graph
+    index: int  # creation order, so sorting by it is a topological order
+    op: str
+    args: tuple[Node, ...]
+    attr: Any
+    shape: Shape
+    dtype: DType
+    tier: Tier
+    precision: DType  # the float dtype of arithmetic on this value, also for booleans and counts
+    conditions: tuple[Node, ...]  # an update computed from this value happens where all hold
+
+    __array_ufunc__ = None  # makes `numpy_scalar * node` call `__rmul__`
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def name(self) -> str:
+        """The name of a variable or input, or of the variable that this node updates."""
+        node = unwrap(self)
+        if node.op == "assign":
+            node = node.attr[0]
+        return str(node.attr.name) if node.op in ("variable", "input") else f"<{node.op}>"
+
+    def __repr__(self) -> str:
+        return f"{self.name!r} ({self.dtype}, shape {self.shape})"
+
+    def __bool__(self) -> bool:
+        raise GraphError(f"{self!r} has no value until the step runs: use so.where, not `if`.")
+
+    def __add__(self, other: Operand) -> Node:
+        return elementwise("add", self, other)
+
+    def __radd__(self, other: Operand) -> Node:
+        return elementwise("add", other, self)
+
+    def __sub__(self, other: Operand) -> Node:
+        return elementwise("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return elementwise("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return elementwise("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Node:
+        return elementwise("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return elementwise("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return elementwise("div", other, self)
+
+    def __floordiv__(self, other: Operand) -> Node:
+        return elementwise("floor", self / other)
+
+    def __mod__(self, other: Operand) -> Node:
+        return elementwise("mod", self, other)
+
+    def __pow__(self, other: Operand) -> Node:
+        return _power(self, as_node(other, self.graph))
+
+    def __rpow__(self, other: Operand) -> Node:
+        return elementwise("pow", other, self)
+
+    def __neg__(self) -> Node:
+        return elementwise("neg", self)
+
+    def __abs__(self) -> Node:
+        return elementwise("abs", self)
+
+    def __lt__(self, other: Operand) -> Node:
+        return elementwise("less", self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return elementwise("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return elementwise("less", other, self)
+
+    def __ge__(self, other: Operand) -> Node:
+        return elementwise("less_equal", other, self)
+
+    def __and__(self, other: Operand) -> Node:
+        return elementwise("and", self, other)
+
+    def __or__(self, other: Operand) -> Node:
+        return elementwise("or", self, other)
+
+    def __invert__(self) -> Node:
+        return elementwise("not", self)
+
+
+def intern(
+    graph: Graph,
+    op: str,
+    args: tuple[Node, ...],
+    attr: Hashable,
+    shape: Shape,
+    dtype: DType,
+    tier: Tier = Tier.HOST,
+    precision: DType = FLOAT64,
+    conditions: tuple[Node, ...] = (),
+) -> Node:
+    key = (op, args, attr)
+    nodes = graph.nodes
+    node = nodes.get(key)
+    if node is None:
+        node = nodes[key] = Node(
+            graph, len(nodes), op, args, attr, shape, dtype, tier, precision, conditions
+        )
+    return node
+
+
+def derive(op: str, args: tuple[Node, ...], attr: Hashable = None, **changes: Any) -> Node:
+    """A node that is like its first argument, but for `changes`."""
+    like = args[0]
+    traits = {
+        "shape": like.shape,
+        "dtype": like.dtype,
+        "tier": like.tier,
+        "precision": like.precision,
+        "conditions": like.conditions,
+    }
+    return intern(like.graph, op, args, attr, **(traits | changes))
+
+
+def constant(graph: Graph, value: float, dtype: DType) -> Node:
+    # Keyed by spelling, so that 0.0 and -0.0 stay apart and NaN equals itself.
+    return intern(graph, "const", (), (float(value).hex(), dtype), (), dtype)
+
+
+def constant_value(node: Node) -> float:
+    """The number in a `const` or `size` node."""
+    return float.fromhex(node.attr[0]) if node.op == "const" else float(node.attr)
+
+
+def as_node(value: object, graph: Graph) -> Node:
+    if isinstance(value, Node):
+        if value.graph is not graph:
+            raise GraphError(f"{value!r} belongs to another graph.")
+        return value
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if isinstance(value, bool | np.bool_):
+        return constant(graph, bool(value), BOOL)
+    if isinstance(value, numbers.Integral):
+        return constant(graph, int(value), INT64 if abs(int(value)) < 2**53 else FLOAT64)
+    if isinstance(value, numbers.Real):
+        return constant(graph, float(value), FLOAT64)
+    raise GraphError(
+        f"Expected a node or a real number, got {type(value).__name__}. "
+        "Arrays enter a graph through graph.variable or graph.input."
+    )
+
+
+def cast(node: Node, dtype: DType) -> Node:
+    if node.dtype == dtype:
+        return node
+    if node.op == "const":
+        return constant(node.graph, constant_value(node), dtype)
+    precision = dtype if dtype.kind == "f" else node.precision
+    return derive("cast", (node,), dtype, dtype=dtype, precision=precision)
+
+
+def unwrap(node: Node) -> Node:
+    """The node that holds the value, below any `carry` and `when`."""
+    while node.op in ("carry", "when"):
+        node = node.args[0]
+    return node
+
+
+def joint_conditions(nodes: Iterable[Node]) -> tuple[Node, ...]:
+    joint: tuple[Node, ...] = ()
+    for node in nodes:
+        if node.conditions and node.conditions != joint:
+            joint = tuple(dict.fromkeys(joint + node.conditions)) if joint else node.conditions
+    return joint
+
+
+def is_flag(condition: Node) -> bool:
+    """A flag decides a whole step, where the others say which gradients and rows there are."""
+    return condition.op != "present" and not condition.shape
+
+
+def all_of(graph: Graph, conditions: tuple[Node, ...]) -> Node:
+    gate = conditions[0] if conditions else constant(graph, True, BOOL)
+    for condition in conditions[1:]:
+        gate = gate & condition
+    return gate
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    if not shape or shape == target:
+        return True
+    trailing = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(have in (1, want) for have, want in trailing)
+
+
+def elementwise(op: str, *operands: object) -> Node:
+    graph = next((x.graph for x in operands if isinstance(x, Node)), None)
+    if graph is None:
+        raise GraphError(f"{op} needs at least one node among its operands.")
+    args = [as_node(operand, graph) for operand in operands]
+    shape = _broadcast(op, args)
+    kind = OPERATIONS[op].kind
+    tier, precision = Tier.HOST, FLOAT64
+    for arg in args:
+        if arg.tier > tier:
+            tier, precision = arg.tier, arg.precision
+        elif arg.tier == tier and arg.precision is FLOAT64:
+            precision = FLOAT64
+
+    first = int(kind == "select")
+    for arg in args if kind == "logic" else args[:first]:
+        if arg.dtype != BOOL:
+            raise GraphError(f"{op} needs a boolean, such as a comparison, but got {arg!r}.")
+    values = args[first:]
+    if kind == "logic" or (kind == "select" and all(arg.dtype == BOOL for arg in values)):
+        working = BOOL
+    elif kind != "real" and not shape and all(arg.dtype == INT64 for arg in values):
+        working = INT64
+    else:
+        working = precision
+    typed = (*args[:first], *[cast(arg, working) for arg in values])
+    dtype = BOOL if kind == "test" else working
+    return intern(graph, op, typed, None, shape, dtype, tier, precision, joint_conditions(args))
+
+
+def _broadcast(op: str, args: list[Node]) -> Shape:
+    shape: Shape = ()
+    for arg in args:
+        if not shape:
+            shape = arg.shape
+        elif arg.shape and arg.shape != shape:
+            try:
+                shape = np.broadcast_shapes(shape, arg.shape)
+            except ValueError:
+                operands = " and ".join(map(repr, args))
+                raise GraphError(f"Cannot {op} {operands}: the shapes do not broadcast.") from None
+    return shape
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    """Small constant powers become products and roots: a driver's `pow` is 100 times slower."""
+    if exponent.op != "const" or base.tier is Tier.HOST:
+        return elementwise("pow", base, exponent)
+    power = constant_value(exponent)
+    if power == 0 or abs(power) > 8 or not (power.is_integer() or abs(power) in (0.25, 0.5, 1.5)):
+        return elementwise("pow", base, exponent)
+    base = cast(base, base.precision)
+    if power < 0:
+        return 1 / base**-power
+    if power == 1:
+        return base
+    if power < 1:
+        return elementwise("sqrt", base ** (2 * power))
+    if power % 2:
+        return base ** (power - 1) * base
+    half = base ** (power / 2)
+    return half * half
+
+
+def reachable(roots: Iterable[Node]) -> list[Node]:
+    """Every node that `roots` depend on, arguments first. Works at any depth."""
+    seen = dict.fromkeys(roots)
+    stack = list(seen)
+    while stack:
+        for arg in stack.pop().args:
+            if arg not in seen:
+                seen[arg] = None
+                stack.append(arg)
+    return sorted(seen, key=lambda node: node.index)

@@ -1,0 +1,38 @@
+"""Values that users change between steps, and what a graph assumed about them."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+_revisions = itertools.count(1)
+
+
+class Setting:
+    """A mutable cell that `hyper` nodes read."""
+
+    # Move when any setting is assigned, so an unchanged step need look at none of them.
+    revision: ClassVar[int] = 0
+    # Moves only when an assignment may have broken an `Assumption`.
+    structure_revision: ClassVar[int] = 0
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name = name
+        self.value = value
+        self.views: dict[Callable[[Any], object], None] = {}  # what graphs were built on
+
+    def assign(self, value: Any) -> None:
+        previous, self.value = self.value, value
+        if any(view(previous) != view(value) for view in self.views):
+            Setting.structure_revision = next(_revisions)
+        Setting.revision = next(_revisions)
+
+
+class Assumption(NamedTuple):
+    """A graph is valid while `view(setting.value)` stays what it was when the graph was built."""
+
+    setting: Setting
+    view: Callable[[Any], object]
+    built_with: Any
+
+    def holds(self) -> bool:
+        return self.view(self.setting.value) == self.view(self.built_with)

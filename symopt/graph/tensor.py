@@ -1,0 +1,86 @@
+"""What a graph knows about each of its variables and inputs."""
+
+import operator
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from symopt.errors import GraphError
+from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT64, DType, Node, Shape
+
+Array: TypeAlias = NDArray[Any]
+
+_SNAPSHOT_MEMORY = 16 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    role: str  # what kernels and equations call it: "weight", "grad" or a state's slot
+    storage: DType
+    fill: float = 0  # the initial value, unless there is a snapshot
+    snapshot: int | None = None  # where `Snapshots` holds the initial value
+    owner: Node | None = None  # the weight whose state this is
+    kind: str = "exact"
+
+
+class Snapshots:
+    """Initial values as they were when given.
+
+    Past a few megabytes they go to an unnamed temporary file, so that a graph does not hold a
+    second copy of every weight in memory for the sake of runtimes that may never be made.
+    """
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_SNAPSHOT_MEMORY)  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def add(self, array: Array) -> int:
+        with self._lock:
+            position = self._file.seek(0, 2)
+            if position + array.nbytes > _SNAPSHOT_MEMORY:
+                self._file.rollover()
+            self._file.write(as_bytes(np.ascontiguousarray(array)).data)
+        return position
+
+    def read_into(self, position: int, array: Array) -> None:
+        with self._lock:
+            self._file.seek(position)
+            self._file.readinto(as_bytes(array).data)
+
+
+def as_bytes(contiguous: Array) -> Array:
+    return contiguous.reshape(-1).view(np.uint8)
+
+
+def checked_shape(name: str, shape: int | Iterable[int]) -> Shape:
+    try:
+        lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    except TypeError:
+        raise GraphError(f"The shape of {name!r} must be whole numbers, not {shape!r}.") from None
+    if any(length < 0 for length in lengths):
+        raise GraphError(f"The shape of {name!r} has a negative length: {lengths}.")
+    return lengths
+
+
+def checked_dtype(name: str, dtype: DTypeLike, shape: Shape) -> DType:
+    try:
+        given = np.dtype(dtype.lower() if isinstance(dtype, str) else dtype)
+    except TypeError:
+        raise GraphError(f"{name!r} has the unknown dtype {dtype!r}.") from None
+    if given.kind == "i" and not shape:
+        return INT64
+    for known in (FLOAT32, FLOAT64, BOOL):
+        if given.newbyteorder("=") == known:
+            return known
+    raise GraphError(
+        f"{name!r} has dtype {given}; tensors are float32, float64 or bool, and an integer scalar "
+        "is a counter."
+    )
