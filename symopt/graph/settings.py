@@ -21,10 +21,22 @@ class Setting:
         self.views: dict[Callable[[Any], object], None] = {}  # what graphs were built on
 
     def assign(self, value: Any) -> None:
-        previous, self.value = self.value, value
-        if any(view(previous) != view(value) for view in self.views):
-            Setting.structure_revision = next(_revisions)
+        previous = self.value
+        if value == previous:
+            return
+        self.value = value
+        for view in self.views:
+            if view(previous) != view(value):
+                Setting.structure_revision = next(_revisions)
         Setting.revision = next(_revisions)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"views": {}}  # no graph was built on a copy
+
+
+def whole(value: object) -> object:
+    """The view of a graph that depends on the value itself."""
+    return value
 
 
 class Assumption(NamedTuple):

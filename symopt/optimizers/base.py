@@ -1,0 +1,135 @@
+"""The base class of every optimizer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from symopt.graph.graph import Graph
+from symopt.graph.node import Node
+from symopt.optimizers.component import Component
+from symopt.optimizers.declarations import Hyper, Option, tensor_name
+from symopt.optimizers.groups import Group, Groups
+from symopt.optimizers.pipeline import build_updates
+from symopt.optimizers.scope import Hypers, Scope, active_scope
+
+if TYPE_CHECKING:
+    from symopt.symbolic.equations import Equations
+
+
+def _in_pipeline(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """A call from outside runs the whole pipeline, whose own call then reaches `method`."""
+
+    def is_inside(optimizer: Optimizer) -> bool:
+        scope = active_scope.get()
+        return scope is not None and scope.optimizer is optimizer
+
+    def make(self: Optimizer, weight: Node, grad: Node, graph: Graph) -> Any:
+        if is_inside(self):
+            return method(self, weight, grad, graph)
+        return self._build([weight], [grad], graph)[0]
+
+    def make_multiple(self: Optimizer, weights: Any, grads: Any, graph: Graph) -> Any:
+        if is_inside(self):
+            return method(self, weights, grads, graph)
+        return self._build(weights, grads, graph)
+
+    wrappers: dict[str, Callable[..., Any]] = {"make": make, "make_multiple": make_multiple}
+    return functools.wraps(method)(wrappers[name])
+
+
+class Optimizer(Component):
+    """Subclass it, declare `Hyper` and `Option` attributes, and implement `make`.
+
+    Every optimizer also takes `maximize`, which negates gradients before anything else sees them,
+    and `step_variable`, an integer variable of the graph to use as the global step.
+    """
+
+    lr = Hyper()
+    maximize = Option(False)
+    step_variable = Option(None, parse=tensor_name, per_weight=False)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "make_multiple" in vars(cls) and "joint" not in vars(cls):
+            cls.joint = True
+        _wrap_methods(cls)
+
+    @classmethod
+    def _is_positional(cls, name: str) -> bool:
+        return name == "lr"  # frameworks disagree about the order of the others
+
+    def make(self, weight: Node, grad: Node, graph: Graph) -> Node:
+        """Add the update of `weight` to `graph`, and return the new weight."""
+        raise NotImplementedError(f"{type(self).__name__} must implement make.")
+
+    def make_multiple(
+        self, weights: Sequence[Node], grads: Sequence[Node], graph: Graph
+    ) -> list[Node]:
+        """`make` for many weights. Override it for a rule in which tensors interact."""
+        return [self.make(weight, grad, graph) for weight, grad in zip(weights, grads, strict=True)]
+
+    def _build(self, weights: Iterable[Node], grads: Iterable[Node], graph: Graph) -> list[Node]:
+        return build_updates(self, weights, grads, graph)
+
+    def hyper(self, weight: Node | None, graph: Graph) -> Hypers:
+        return Scope.of(self, graph).hypers(self, weight)
+
+    @functools.cached_property
+    def groups(self) -> Groups:
+        """What `configure` has returned, oldest first."""
+        return Groups(self)
+
+    def configure(self, weights: Node | str | Iterable[Node | str], /, **values: Any) -> Group:
+        """Give some weights, by node or name, values of their own. Later calls take precedence.
+
+        `values` are the optimizer's hyperparameters and options, and `lr_mult`, `decay_mult`,
+        `frozen`, `regularizer`, `constraint` and `transforms`.
+        """
+        group = Group(self.groups, weights)
+        group.set(**values)
+        return self.groups.add(group)
+
+    def global_step(self, graph: Graph) -> Node:
+        """The variable that counts the steps taken, and that schedules read."""
+        return Scope.of(self, graph).global_step()
+
+    def config(self) -> dict[str, Any]:
+        """Every current setting and group, as JSON data that `so.create` accepts."""
+        from symopt.optimizers.config import write_config
+
+        return write_config(self)
+
+    def prepare_config(self, config: Mapping[str, Any]) -> Callable[[], None]:
+        """Check that `config` fits, and return a function that loads it and cannot fail."""
+        from symopt.optimizers.config import prepare_config
+
+        return prepare_config(self, config)
+
+    def load_config(self, config: Mapping[str, Any]) -> None:
+        """Take all settings from a `config()` of the same kind of optimizer, or change nothing."""
+        self.prepare_config(config)()
+
+    def equations(self) -> Equations:
+        """The update of a weight in no group: text when printed, LaTeX in a notebook."""
+        from symopt.symbolic.equations import Equations
+
+        graph = Graph()
+        if self.step_variable is not None:
+            graph.variable(0, name=self.step_variable)
+        weight, grad = graph.zeros((2, 3), name="<weight>"), graph.input((2, 3), name="<grad>")
+        return Equations([self.make(weight, grad, graph)])
+
+    def _repr_latex_(self) -> str:
+        return self.equations()._repr_latex_()
+
+
+def _wrap_methods(cls: type[Optimizer]) -> None:
+    for name in ("make", "make_multiple"):
+        method = getattr(cls, name)
+        if name in vars(cls) or not hasattr(method, "__wrapped__"):  # or it comes from a mixin
+            setattr(cls, name, _in_pipeline(name, method))
+
+
+_wrap_methods(Optimizer)

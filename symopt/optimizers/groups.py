@@ -1,0 +1,151 @@
+"""Settings for some of an optimizer's weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from symopt.errors import SettingError, near_matches
+from symopt.graph.node import Node
+from symopt.graph.settings import Setting
+from symopt.optimizers.component import Component
+from symopt.optimizers.declarations import NON_NEGATIVE, Declaration, Hyper, Option, tensor_name
+from symopt.optimizers.transform import Constraint, Regularizer, Transform
+
+
+def _one(kind: type[Transform], label: str, value: object) -> Transform | None:
+    if value is None or isinstance(value, kind):
+        return value
+    raise SettingError(f"{label} must be a {kind.__name__.lower()} or None, but is {value!r}.")
+
+
+def _several(label: str, value: Any) -> tuple[Transform, ...]:
+    transforms = () if value is None else tuple(value) if isinstance(value, Iterable) else (value,)
+    for transform in transforms:
+        if not isinstance(transform, Transform):
+            raise SettingError(f"{label} must be gradient transforms, but holds {transform!r}.")
+        if transform.whole_step:
+            raise SettingError(f"{transform!r} acts on the whole step: put it in so.chain.")
+    return transforms
+
+
+class GroupOnly(Component):
+    """What `configure` accepts beside the optimizer's own values."""
+
+    lr_mult = Hyper(1.0, NON_NEGATIVE)
+    decay_mult = Hyper(1.0, NON_NEGATIVE)
+    frozen = Option(False)
+    transforms = Option(None, parse=_several)
+    regularizer = Option(None, parse=partial(_one, Regularizer))
+    constraint = Option(None, parse=partial(_one, Constraint))
+
+
+class Groups:
+    """The groups of one optimizer, oldest first."""
+
+    def __init__(self, optimizer: Component) -> None:
+        self.optimizer = optimizer
+        self.count = Setting(f"The number of groups of {type(optimizer).__name__}", 0)
+        self.declared: dict[str, Declaration] = {
+            name: declaration
+            for name, declaration in {**optimizer.declared, **GroupOnly.declared}.items()
+            if declaration.per_weight
+        }
+        if not any(declaration.scaled_by == "lr_mult" for declaration in self.declared.values()):
+            del self.declared["lr_mult"]
+        self._groups: list[Group] = []
+        self._by_weight: dict[str, tuple[Group, ...]] = {}
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._groups)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __getitem__(self, index: int) -> Group:
+        return self._groups[index]
+
+    def names(self) -> Iterable[str]:
+        return self._by_weight.keys()
+
+    def of(self, weight_name: str) -> tuple[Group, ...]:
+        return self._by_weight.get(weight_name, ())
+
+    def add(self, group: Group) -> Group:
+        self._groups.append(group)
+        for name in group.weights:
+            self._by_weight[name] = (*self.of(name), group)
+        self.count.assign(len(self._groups))
+        return group
+
+
+class Group:
+    """What `configure` returns. Assign an attribute to override it, and delete it to inherit."""
+
+    weights: tuple[str, ...]
+    settings: dict[str, Setting]  # the overrides alone
+    overridden: Setting  # their names
+    _groups: Groups
+    _label: str
+
+    def __init__(self, groups: Groups, weights: Node | str | Iterable[Node | str]) -> None:
+        single = isinstance(weights, Node | str) or not isinstance(weights, Iterable)
+        given: Any = [weights] if single else weights
+        names = [tensor_name("A weight to configure", weight) for weight in given]
+        if None in names:
+            raise SettingError("A weight to configure must be a variable or its name, not None.")
+        names = list(dict.fromkeys(names))
+        label = f"the group of {names[0]!r}" if names else "an empty group"
+        overridden = Setting(f"What {label} overrides", [])
+        vars(self).update(
+            weights=tuple(names), settings={}, overridden=overridden, _groups=groups, _label=label
+        )
+
+    def set(self, /, **values: Any) -> None:
+        """Override several values at once, or none if one of them is refused."""
+        for name, value in self.parsed(values).items():
+            if name in self.settings:
+                self.settings[name].assign(value)
+            else:
+                self.settings[name] = Setting(f"{name} of {self._label}", value)
+                self.overridden.assign(sorted(self.settings))
+
+    def parsed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: self._declaration(name).parse(f"{name} of {self._label}", value)
+            for name, value in values.items()
+        }
+
+    def values(self) -> dict[str, Any]:
+        return {name: setting.value for name, setting in self.settings.items()}
+
+    def _declaration(self, name: str) -> Declaration:
+        declared = self._groups.declared
+        if name not in declared:
+            owner, hint = type(self._groups.optimizer).__name__, near_matches(name, declared)
+            raise SettingError(f"{owner} has no setting {name!r} for a group of weights. {hint}")
+        return declared[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        default = self._declaration(name).default
+        setting = self.settings.get(name) or self._groups.optimizer.settings.get(name)
+        return default if setting is None else setting.value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setting = self.settings.get(name)
+        if setting is None:
+            self.set(**{name: value})
+        else:
+            setting.assign(self._groups.declared[name].parse(setting.name, value))
+
+    def __delattr__(self, name: str) -> None:
+        self._declaration(name)
+        self.settings.pop(name, None)
+        self.overridden.assign(sorted(self.settings))
+
+    def __repr__(self) -> str:
+        values = "".join(f", {name}={value!r}" for name, value in self.values().items())
+        return f"Group({list(self.weights)}{values})"

@@ -1,0 +1,171 @@
+"""What happens around every rule: checks, transforms, frozen weights and the global step."""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from symopt.errors import GraphError
+from symopt.graph.graph import Graph
+from symopt.graph.node import FLOAT64, Node, all_of, as_node, cast, is_flag, unwrap
+from symopt.optimizers.scope import Hypers, Scope, active_scope
+from symopt.optimizers.transform import Constraint, Regularizer, Transform, WeightTransform
+
+if TYPE_CHECKING:
+    from symopt.optimizers.base import Optimizer
+
+_INHERITED: Any = object()
+
+
+def build_updates(
+    optimizer: Optimizer,
+    weights: Iterable[Node],
+    grads: Iterable[Node],
+    graph: Graph,
+    before: Sequence[Transform] = (),
+    after: Sequence[WeightTransform] = (),
+) -> list[Node]:
+    scope = Scope.of(optimizer, graph)
+    pairs = _checked_pairs(weights, grads, graph)
+    token = active_scope.set(scope)
+    try:
+        hypers = {weight: scope.hypers(optimizer, weight) for weight in pairs}
+        live = {
+            weight: _prepare(weight, grad, hypers[weight])
+            for weight, grad in pairs.items()
+            if not hypers[weight].configured("frozen", False)
+        }
+        users = _transform_users({weight: hypers[weight] for weight in live}, before)
+        _refuse_split(scope, live, [optimizer, *users])
+        flags = _transform(live, users, graph)
+        updates = _apply_rule(optimizer, live, graph)
+        for stage in after:
+            updates = {weight: stage.follow(new, graph) for weight, new in updates.items()}
+        step = scope.global_step()
+        advance = [graph.update(step, step + 1, where=all_of(graph, flags) if flags else None)]
+        return [
+            graph.carry(updates[w] if w in updates else graph.update(w, w), advance) for w in pairs
+        ]
+    finally:
+        active_scope.reset(token)
+
+
+def _prepare(weight: Node, grad: Node, h: Hypers) -> Node:
+    """Act on the base class's options for one weight, before any stage makes state for it."""
+    if weight.precision == FLOAT64:
+        grad = cast(grad, FLOAT64)
+    return -grad if h.maximize else grad
+
+
+def _checked_pairs(
+    weights: Iterable[Node], grads: Iterable[Node], graph: Graph
+) -> dict[Node, Node]:
+    if isinstance(weights, Node) or isinstance(grads, Node):
+        raise GraphError("make_multiple takes lists of weights and gradients; make takes one each.")
+    weights, grads = list(weights), list(grads)
+    if len(weights) != len(grads):
+        raise GraphError(f"Got {len(weights)} weights but {len(grads)} gradients.")
+    seen: set[Node] = set()
+    for weight, grad in zip(weights, grads, strict=True):
+        if not isinstance(weight, Node) or not isinstance(grad, Node):
+            raise GraphError(
+                f"A weight and its gradient are nodes, not {type(weight).__name__} and "
+                f"{type(grad).__name__}: make them with graph.variable and graph.input."
+            )
+        variable = graph.lookup(weight)
+        if variable in seen:
+            raise GraphError(f"The weight {variable!r} is listed twice.")
+        seen.add(variable)
+        if weight.dtype.kind != "f" or grad.dtype.kind != "f":
+            raise GraphError(f"The weight {weight!r} and its gradient {grad!r} must be floats.")
+        if as_node(grad, graph).shape != weight.shape:
+            raise GraphError(f"The gradient {grad!r} does not have the shape of {weight!r}.")
+    return dict(zip(weights, grads, strict=True))
+
+
+def _own_transforms(h: Hypers, shared: Sequence[Transform]) -> list[Transform]:
+    """The chain's transforms, after the replacements that `configure` made for a weight."""
+    transforms = list(shared)
+    replacements = h.configured("transforms", _INHERITED)
+    if replacements is not _INHERITED:
+        transforms = [*(t for t in shared if t.whole_step), *replacements]
+    for name, kind in (("constraint", Constraint), ("regularizer", Regularizer)):
+        own = h.configured(name, _INHERITED)
+        if own is not _INHERITED:
+            places = [i for i, t in enumerate(transforms) if isinstance(t, kind)]
+            places += [i for i, t in enumerate(transforms) if isinstance(t, Constraint)]
+            place = places[0] if places else len(transforms)
+            rest = [t for t in transforms[place:] if not isinstance(t, kind)]
+            transforms = transforms[:place] + ([] if own is None else [own]) + rest
+    return transforms
+
+
+def _transform_users(
+    hypers: dict[Node, Hypers], shared: Sequence[Transform]
+) -> dict[Transform, list[Node]]:
+    """The weights of each transform, in an order that suits every weight."""
+    plans = {h: _own_transforms(h, shared) for h in dict.fromkeys(hypers.values())}
+    order: graphlib.TopologicalSorter[Transform] = graphlib.TopologicalSorter()
+    for plan in plans.values():
+        for transform in plan:
+            order.add(transform)
+        for earlier, later in itertools.pairwise(plan):
+            order.add(later, earlier)
+    try:
+        users: dict[Transform, list[Node]] = {transform: [] for transform in order.static_order()}
+    except graphlib.CycleError as error:
+        raise GraphError(
+            f"{error.args[1][0]!r} is used twice for one weight, or in different orders for "
+            "different weights. Make a second one."
+        ) from None
+    for weight, h in hypers.items():
+        for transform in plans[h]:
+            users[transform].append(weight)
+    return users
+
+
+def _refuse_split(scope: Scope, live: Iterable[Node], stages: Iterable[Any]) -> None:
+    joint = next((stage for stage in stages if stage.joint), None)
+    names = frozenset(weight.name for weight in live)
+    if joint is None or not names:
+        return
+    if scope.joint_weights not in (None, names):
+        raise GraphError(
+            f"{type(joint).__name__} acts on all gradients together, but was already built for "
+            "other weights of this graph. Pass all weights to one make_multiple."
+        )
+    scope.joint_weights = names
+
+
+def _transform(
+    grads: dict[Node, Node], users: dict[Transform, list[Node]], graph: Graph
+) -> tuple[Node, ...]:
+    """Replace `grads` by their transforms. Returns the flags on which the whole step depends."""
+    flags: list[Node] = []
+    for transform, weights in users.items():
+        given = [grads[weight] for weight in weights]
+        results = transform.transform_multiple(weights, given, graph)
+        for weight, result in zip(weights, results, strict=True):
+            if not isinstance(result, Node) or result.shape != weight.shape:
+                raise GraphError(f"{transform!r} gave {result!r} as the gradient of {weight!r}.")
+            grads[weight] = result
+        if transform.whole_step:
+            known = {condition for grad in given for condition in grad.conditions}
+            flags += [c for c in results[0].conditions if is_flag(c) and c not in known]
+    return tuple(flags)
+
+
+def _apply_rule(optimizer: Optimizer, grads: dict[Node, Node], graph: Graph) -> dict[Node, Node]:
+    if not grads:
+        return {}
+    results = optimizer.make_multiple(list(grads), list(grads.values()), graph)
+    updates = dict(zip(grads, results, strict=True))
+    for weight, new in updates.items():
+        if not isinstance(new, Node) or unwrap(new).op != "assign" or new.name != weight.name:
+            raise GraphError(
+                f"{type(optimizer).__name__} gave {new!r} for {weight!r}; a rule returns "
+                "graph.update(weight, ...)."
+            )
+    return updates

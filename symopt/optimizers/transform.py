@@ -1,0 +1,42 @@
+"""The kinds of stage that can stand before and after the optimizer in a chain."""
+
+from collections.abc import Sequence
+
+from symopt.graph.graph import Graph
+from symopt.graph.node import Node
+from symopt.optimizers.component import Component
+
+
+class Transform(Component):
+    """Changes gradients before the optimizer sees them. Implement one of the two methods."""
+
+    whole_step = False  # whether it must see every gradient, whatever `configure` says
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "transform_multiple" in vars(cls) and "joint" not in vars(cls):
+            cls.joint = True
+
+    def transform(self, weight: Node, grad: Node, graph: Graph) -> Node:
+        raise NotImplementedError(f"{type(self).__name__} must implement transform.")
+
+    def transform_multiple(
+        self, weights: Sequence[Node], grads: Sequence[Node], graph: Graph
+    ) -> list[Node]:
+        return [self.transform(w, g, graph) for w, g in zip(weights, grads, strict=True)]
+
+
+class Regularizer(Transform):
+    """A transform that `configure(regularizer=...)` replaces."""
+
+
+class Constraint(Transform):
+    """A transform that `configure(constraint=...)` replaces."""
+
+
+class WeightTransform(Component):
+    """Follows the weights after the optimizer has updated them."""
+
+    def follow(self, new_weight: Node, graph: Graph) -> Node:
+        """`new_weight`, carrying the updates of this stage's state."""
+        raise NotImplementedError(f"{type(self).__name__} must implement follow.")
