@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from symopt.graph.node import Node, Shape, Tier, unwrap
+from symopt.graph.node import Node, Shape, Tier, row_shape, unwrap
 
 # Passes run at even stages; the folds that finish their reductions run at the odd ones between.
 STAGE_STRIDE = 2
 
 # Values that a pass reads from memory.
-LOADED = frozenset({"variable", "input", "reduce", "total", "reshape"})
+LOADED = frozenset({"variable", "input", "listed", "reduce", "total", "reshape"})
 
 
 class Rows(NamedTuple):
@@ -20,7 +20,7 @@ class Rows(NamedTuple):
 
     @property
     def row_shape(self) -> Shape:
-        return self.shape[: self.split] + (1,) * (len(self.shape) - self.split)
+        return row_shape(self.shape, self.split)
 
 
 def value_args(node: Node) -> tuple[Node, ...]:
@@ -30,22 +30,32 @@ def value_args(node: Node) -> tuple[Node, ...]:
 def postorder(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]]) -> list[Node]:
     """Arguments first, in an order that depends on structure alone, so equal rules look equal."""
     done: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            done[node] = None
-        elif node not in done:
-            stack.append((node, True))
-            stack += [(child, False) for child in reversed(children(node))]
+    for root in roots:
+        stack = [(root, iter(children(root)))]
+        while stack:
+            for child in stack[-1][1]:
+                if child not in done:
+                    stack.append((child, iter(children(child))))
+                    break
+            else:
+                done[stack.pop()[0]] = None
     return list(done)
+
+
+def reshaped_in_place(reshape: Node) -> Node | None:
+    """The tensor whose own memory holds the value of `reshape`, if there is one."""
+    source = unwrap(reshape.args[0])
+    plain = source.op in ("variable", "input") and source.tier is not Tier.HOST
+    return source if plain and source.attr.duplicates is None else None
 
 
 class Dataflow:
     def __init__(self, nodes: list[Node]) -> None:
         self.ready: dict[Node, int] = {}  # the first stage whose passes can use the value
         self.rows: dict[Node, Rows] = {}  # for values that hold a row reduction within the pass
+        self.sweep: dict[Node, Rows] = {}  # the same, and for reductions of such values
         self.family: dict[Node, Node] = {}  # the weight, or else input, that the value is about
+        self.first_total: dict[Node, tuple[Node, int]] = {}  # where a reduction is first a term
         for node in nodes:
             if node.tier is Tier.HOST:
                 self.ready[node] = 0
@@ -55,22 +65,27 @@ class Dataflow:
     def is_cut(self, node: Node, arg: Node) -> bool:
         """Whether `node` must read `arg` from a temporary."""
         if node.op == "reshape":
-            return unwrap(arg).op not in ("variable", "input") or arg.tier is Tier.HOST
-        return arg in self.rows and self.rows[arg] != self.rows.get(node)
+            return reshaped_in_place(node) is None
+        return arg in self.rows and self.rows[arg] != self.sweep.get(node)
 
     def _visit(self, node: Node) -> None:
         args = value_args(node)
         if self.rows or node.op == "row_reduce":
             self._find_rows(node, args)
+        may_cut = self.rows or node.op == "reshape"
         ready, family = 0, None
         for arg in args:
-            cut = (self.rows or node.op == "reshape") and self.is_cut(node, arg)
+            cut = may_cut and self.is_cut(node, arg)
             ready = max(ready, self.ready[arg] + (STAGE_STRIDE if cut else 0))
             if family is None or family.op == "input":
                 family = self.family.get(arg, family)
         if node.op == "total":
-            # Its terms are reductions, whose partial results it folds directly.
-            ready += STAGE_STRIDE * (not all(is_term(node, arg) for arg in args))
+            # It folds the partial results of its reductions directly; other terms need a pass.
+            for position, arg in enumerate(args):
+                if arg.op == "reduce" and arg.attr[0] == node.attr:
+                    self.first_total.setdefault(arg, (node, position))
+                if self.first_total.get(arg) != (node, position):
+                    ready = max(ready, self.ready[arg] + STAGE_STRIDE)
         elif node.op == "reduce":
             ready += STAGE_STRIDE
         self.ready[node] = ready
@@ -83,13 +98,12 @@ class Dataflow:
 
     def _find_rows(self, node: Node, args: tuple[Node, ...]) -> None:
         if node.op == "row_reduce":
-            self.rows[node] = Rows(args[0].shape, node.attr[1])
-        elif node.op not in LOADED:
+            self.rows[node] = self.sweep[node] = Rows(args[0].shape, node.attr[1])
+        elif node.op == "reduce" or node.op not in LOADED:
+            shape = args[0].shape if node.op == "reduce" else node.shape
             for rows in filter(None, map(self.rows.get, args)):
-                if node.shape in (rows.shape, rows.row_shape):
-                    self.rows[node] = rows
+                if shape in (rows.shape, rows.row_shape):
+                    self.sweep[node] = rows
+                    if node.op != "reduce":
+                        self.rows[node] = rows
                     return
-
-
-def is_term(total: Node, arg: Node) -> bool:
-    return arg.op == "reduce" and arg.attr[0] == total.attr

@@ -11,15 +11,16 @@ from symopt.codegen.dataflow import (
     STAGE_STRIDE,
     Dataflow,
     Rows,
-    is_term,
     postorder,
+    reshaped_in_place,
     value_args,
 )
-from symopt.graph.node import Node, Shape, Tier, is_flag, unwrap
+from symopt.errors import GraphError
+from symopt.graph.node import Node, Shape, Tier, is_flag, row_shape, unwrap
 from symopt.graph.step import Step
 
-# Merging passes avoids a copy of a variable, but source must not grow with the number of tensors.
-_MOST_MERGED_RESULTS = 16
+# Source must not grow with the number of tensors, even when all of them hang on one weight.
+_MOST_RESULTS = 32
 
 
 class Result(NamedTuple):
@@ -31,6 +32,10 @@ class Result(NamedTuple):
     conditions: tuple[Node, ...] = ()
     total: tuple[Node, int] | None = None  # for a term: its total, and its position there
 
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape if self.kind == "partials" else self.node.shape
+
 
 @dataclass(eq=False)
 class Pass:
@@ -39,8 +44,29 @@ class Pass:
     split: int | None = None  # set when the pass must see its shape as rows
     results: list[Result] = field(default_factory=list)
     snapshots: set[Node] = field(default_factory=set)  # variables read from an earlier copy
+    temporaries: set[Node] = field(default_factory=set)  # values that an earlier pass stored
     nodes: list[Node] = field(default_factory=list)  # what it computes or loads, in order
-    gate: tuple[Node, ...] = ()  # conditions that all of its results share
+    gate: tuple[Node, ...] = ()  # flags and row masks that all of its results share
+
+    def operands_of(self, node: Node) -> tuple[Node, ...]:
+        """What the pass computes `node` from: nothing, if it reads it from memory."""
+        if node.tier is Tier.HOST or node in self.temporaries:
+            return ()
+        if node.op in LOADED:
+            source = reshaped_in_place(node) if node.op == "reshape" else node
+            if source is not None and source.op == "input" and source.attr.duplicates is None:
+                return source.conditions  # an absent input must not be read
+            return ()
+        if node.op == "assign" and all(c in self.gate for c in node.attr[1]):
+            return node.args[1:2]
+        return value_args(node)
+
+    def variables_read(self) -> Iterable[tuple[Node, Node]]:
+        """Each node that loads a variable, with that variable."""
+        for node in self.nodes:
+            source = reshaped_in_place(node) if node.op == "reshape" else node
+            if source is not None and source.op == "variable" and source.tier is not Tier.HOST:
+                yield node, source
 
 
 class Fusion:
@@ -54,110 +80,121 @@ class Fusion:
         self.flow = Dataflow(step.nodes)
         self.folds: list[Node] = []  # reductions and totals whose value some pass reads
         self.term_of: dict[Node, tuple[Node, int]] = {}  # reductions that a total folds directly
-        self._passes: dict[object, Pass] = {}
-        self._temporaries: set[Node] = set()
+        self.passes: list[Pass] = []
+        self._open: dict[object, Pass] = {}
 
-        final = [_store(variable, new) for variable, new in step.assignments.items()]
-        final = [result for result in final if result.node.tier is not Tier.HOST]
-        outputs = dict.fromkeys(node for node in step.outputs if node.shape)
-        final += [Result("output", node, node, _selecting(node)) for node in outputs]
-        final += [Result("readback", node, node, _selecting(node)) for node in readbacks]
-        anchors = [step.assignments[r.node] if r.kind == "variable" else r.node for r in final]
-        last = max((self.flow.ready[anchor] for anchor in anchors), default=0)
-        for result, anchor in zip(final, anchors, strict=True):
-            if self.flow.is_cut(anchor, result.value) or any(
-                self.flow.is_cut(anchor, node) for node in result.conditions
-            ):
-                result = result._replace(value=anchor, conditions=())
+        final = {
+            new: self._store(variable, new)
+            for variable, new in step.assignments.items()
+            if variable.tier is not Tier.HOST
+        }
+        wanted = [Result("output", node, node, _given(node)) for node in step.outputs if node.shape]
+        wanted += [Result("readback", node, node, _given(node)) for node in readbacks]
+        anchored = [*final.items(), *((result.node, result) for result in dict.fromkeys(wanted))]
+        last = max((self.flow.ready[anchor] for anchor, _ in anchored), default=0)
+        for anchor, result in anchored:
             self._add(result, last, anchor)
-        self._add_what_is_read(step.nodes, anchors)
+        self._add_what_is_read(step.nodes, {anchor for anchor, _ in anchored})
 
-        self.passes = list(self._passes.values())
         for each in self.passes:
             self._trace(each)
-        self._separate_reads_from_writes(last)
+        self._merge_readers_with_writers(last)
+        self._snapshot_what_is_still_shared(last)
         self.passes.sort(key=lambda each: each.stage)
 
+    def _store(self, variable: Node, assign: Node) -> Result:
+        if unwrap(assign.args[2]) is variable:
+            conditions = self._conditions(assign, assign.args[0], assign.attr[1])
+            return Result("variable", variable, assign.args[1], conditions)
+        # It follows another update of the same variable, so it stores wherever either one does.
+        conditions, earlier = assign.attr[1], assign
+        while (earlier := unwrap(earlier.args[2])) is not variable:
+            conditions = tuple(c for c in conditions if c in earlier.attr[1])
+        shared = tuple(c for c in conditions if c not in self.flow.rows)
+        return Result("variable", variable, assign, shared)
+
+    def _conditions(self, user: Node, gate: Node, parts: tuple[Node, ...]) -> tuple[Node, ...]:
+        """The parts of a gate, unless only the whole of it is within reach of `user`."""
+        return (gate,) if any(self.flow.is_cut(user, part) for part in parts) else parts
+
     def _add(self, result: Result, stage: int, anchor: Node) -> None:
-        shape, split = self.flow.rows.get(anchor) or (anchor.shape, None)
-        key: tuple[object, ...] = (stage, self.flow.family.get(anchor, anchor), shape)
-        if result.kind == "term":
-            key += (result.total,)
-        found = self._passes.get(key)
-        while found and (
-            len(found.results) >= 4 * _MOST_MERGED_RESULTS
-            and result.kind != "variable"
-            or None not in (split, found.split)
-            and split != found.split
-        ):
+        rows = self.flow.sweep.get(anchor) if result.kind == "partials" else None
+        shape, split = rows or self.flow.rows.get(anchor) or (result.shape, None)
+        key: tuple[object, ...] = (stage, self.flow.family.get(anchor, anchor), shape, result.total)
+        found = self._open.get(key)
+        if found and split and found.split not in (None, split):
             key += (split,)
-            found = self._passes.get(key)
-        if found is None:
-            found = self._passes[key] = Pass(stage, shape)
+            found = self._open.get(key)
+        if found is None or len(found.results) >= _MOST_RESULTS:
+            found = self._open[key] = Pass(stage, shape)
+            self.passes.append(found)
         found.split = found.split or split
         found.results.append(result)
 
-    def _add_what_is_read(self, nodes: list[Node], anchors: list[Node]) -> None:
+    def _add_what_is_read(self, nodes: list[Node], needed: set[Node]) -> None:
         """Add the passes that produce the reductions and temporaries which later ones load."""
-        needed, folded = set(anchors), set()
+        temporaries: set[Node] = set()
+        reductions = []
         for node in reversed(nodes):
             if node.tier is Tier.HOST or (node not in needed and node not in self.term_of):
                 continue
             if node.op in ("reduce", "total") and node in needed:
-                folded.add(node)
                 self.folds.append(node)
             if node.op == "total":
                 needed.update(self._add_terms(node))
                 continue
+            if node.op == "reduce":
+                reductions.append(node)
             for arg in value_args(node):
                 needed.add(arg)
-                if self.flow.is_cut(node, arg) and arg not in self._temporaries:
-                    self._temporaries.add(arg)
-                    result = Result("temporary", arg, arg, _selecting(arg))
-                    self._add(result, self.flow.ready[arg], arg)
-        for node in nodes:
-            if node.op == "reduce" and (node in folded or node in self.term_of):
-                stage = self.flow.ready[node] - STAGE_STRIDE
-                self._add(Result("partials", node, node.args[0], node.attr[1]), stage, node.args[0])
+                if self.flow.is_cut(node, arg) and arg not in temporaries:
+                    temporaries.add(arg)
+                    self._add(Result("temporary", arg, arg, _given(arg)), self.flow.ready[arg], arg)
+        for node in reversed(reductions):
+            conditions = self._conditions(node, node.args[1], node.attr[1])
+            result = Result("partials", node, node.args[0], conditions)
+            self._add(result, self.flow.ready[node] - STAGE_STRIDE, node)
         self.folds.reverse()
 
     def _add_terms(self, total: Node) -> list[Node]:
         """Returns the terms that are not reductions which `total` alone folds."""
         copied = []
         for position, term in enumerate(total.args):
-            if is_term(total, term) and term not in self.term_of:
+            if self.flow.first_total.get(term) == (total, position):
                 self.term_of[term] = (total, position)
             else:
                 copied.append(term)
                 result = Result("term", term, term, total=(total, position))
-                self._add(result, self.flow.ready[total] - STAGE_STRIDE, term)
+                self._add(result, self.flow.ready[term], term)
         return copied
 
     def _trace(self, each: Pass) -> None:
-        flow = self.flow
-        shared = [set(result.conditions) for result in each.results[1:]]
+        rows = self.flow.rows
+        by_first_axis = each.split in (None, 1)
         each.gate = tuple(
             condition
             for condition in each.results[0].conditions
-            if all(condition in others for others in shared) and condition not in flow.rows
+            if all(condition in result.conditions for result in each.results)
+            and condition not in rows
+            and (
+                not condition.shape
+                or condition.op == "listed"
+                or (by_first_axis and condition.shape == row_shape(each.shape) != each.shape)
+            )
         )
-        gate = set(each.gate)
+        own = each.split and Rows(each.shape, each.split)
 
         def children(node: Node) -> tuple[Node, ...]:
-            if node.tier is Tier.HOST or node.op in LOADED:
-                return ()
-            if node.op == "assign" and gate.issuperset(node.attr[1]):
-                args = node.args[1:2]
-            else:
-                args = value_args(node)
-            return tuple(a for a in args if not flow.is_cut(node, a)) if flow.rows else args
+            if rows.get(node, own) != own:
+                each.temporaries.add(node)
+            return each.operands_of(node)
 
         roots = [node for result in each.results for node in (*result.conditions, result.value)]
-        each.nodes = postorder(roots, children)
+        each.nodes = postorder(roots, children if rows else each.operands_of)
+        each.split = _split(each)
 
-    def _separate_reads_from_writes(self, last: int) -> None:
-        """No pass may read a variable that another one of its stage writes."""
-        writers = {r.node: p for p in self.passes for r in p.results if r.kind == "variable"}
+    def _merge_readers_with_writers(self, last: int) -> None:
+        writers = self._writers()
         pending = [each for each in reversed(self.passes) if each.stage == last]
         merged: set[Pass] = set()
         while pending:
@@ -166,18 +203,22 @@ class Fusion:
             pair = next(filter(None, (_merge_order(reader, other) for other in others)), None)
             if pair:
                 kept, absorbed = pair
-                kept.split = kept.split or absorbed.split or int(kept.shape != absorbed.shape) or None
+                same_shape = kept.shape == absorbed.shape
+                kept.split = kept.split or (absorbed.split if same_shape else 1)
                 kept.results += absorbed.results
+                kept.temporaries = set()
                 writers.update({r.node: kept for r in absorbed.results if r.kind == "variable"})
                 merged.add(absorbed)
                 self._trace(kept)
                 pending.append(kept)
         self.passes = [each for each in self.passes if each not in merged]
 
+    def _snapshot_what_is_still_shared(self, last: int) -> None:
+        """No pass may read a variable that another one of its stage writes."""
+        writers = self._writers()
         copied: dict[Node, None] = {}
         for reader in (each for each in self.passes if each.stage == last):
-            for node in reader.nodes:
-                variable = unwrap(node.args[0]) if node.op == "reshape" else node
+            for node, variable in reader.variables_read():
                 if variable in writers and (writers[variable] is not reader or variable is not node):
                     reader.snapshots.add(variable)
                     copied[variable] = None
@@ -185,27 +226,44 @@ class Fusion:
             result = Result("snapshot", variable, variable)
             self.passes.append(Pass(-1, variable.shape, results=[result], nodes=[variable]))
 
-
-def _store(variable: Node, assign: Node) -> Result:
-    if unwrap(assign.args[2]) is variable:
-        return Result("variable", variable, assign.args[1], assign.attr[1])
-    return Result("variable", variable, assign)  # it follows another update of the same variable
+    def _writers(self) -> dict[Node, Pass]:
+        return {r.node: each for each in self.passes for r in each.results if r.kind == "variable"}
 
 
-def _selecting(node: Node) -> tuple[Node, ...]:
+def _given(node: Node) -> tuple[Node, ...]:
     """A value need not be computed when one of its inputs is absent."""
     return tuple(c for c in node.conditions if not is_flag(c) and not c.shape)
 
 
+def _split(each: Pass) -> int | None:
+    """A pass goes by rows if it reduces them, lists them, or reads one value for each."""
+    split = each.split or (1 if any(condition.shape for condition in each.gate) else None)
+    for node in each.nodes:
+        if node.op == "listed" or (node.op == "input" and node.attr.duplicates):
+            fits = each.shape if node.op == "input" else row_shape(each.shape)
+            if split not in (None, 1) or node.shape != fits:
+                raise GraphError(
+                    f"The sparse input {node.attr.name!r} can be used in its own shape, and reduced "
+                    "over whole rows or all of it, but not broadcast or reduced over fewer axes."
+                )
+            split = 1
+    if split is None and len(each.shape) > 1:
+        narrow = {node.shape for node in each.nodes if node.op in LOADED} - {each.shape}
+        splits = range(1, len(each.shape))
+        return next((k for k in splits if row_shape(each.shape, k) in narrow), None)
+    return split
+
+
 def _merge_order(one: Pass, other: Pass) -> tuple[Pass, Pass] | None:
     """The two passes as (kept, absorbed), if one sweep can do the work of both."""
-    if one is other or len(one.results) + len(other.results) > _MOST_MERGED_RESULTS:
+    if one is other or len(one.results) + len(other.results) > _MOST_RESULTS // 2:
         return None
     if one.shape == other.shape:
         compatible = None in (one.split, other.split) or one.split == other.split
         return (one, other) if compatible else None
     for wide, narrow in ((one, other), (other, one)):
-        rows = Rows(wide.shape, wide.split or 1)
-        if wide.shape and narrow.split is None and narrow.shape == rows.row_shape:
+        fits = wide.shape and narrow.shape == row_shape(wide.shape, wide.split or 1)
+        reduces = any(node.op == "row_reduce" for node in narrow.nodes)
+        if fits and not reduces and narrow.split in (None, wide.split or 1):
             return wide, narrow
     return None

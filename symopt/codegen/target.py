@@ -29,6 +29,11 @@ class Target:
         """Elements in one piece of work. Fixed, so that sums do not depend on the thread count."""
         return 16384 if self.kind == "cpu" else 16 * self.group_size
 
+    @property
+    def listed_chunks(self) -> int:
+        """Pieces into which the rows of one sparse gradient are cut, however many they are."""
+        return 64 if self.kind == "cpu" else 4 * self.group_size
+
 
 def as_target(target: Target | str) -> Target:
     if isinstance(target, Target):

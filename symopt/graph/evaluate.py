@@ -7,23 +7,49 @@ import numpy as np
 
 from symopt.graph.node import Node, constant_value
 from symopt.graph.operations import IDENTITIES, OPERATIONS
+from symopt.graph.sparse import SparseRows, densified, listed_mask, without_repeats
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
 
 
 def evaluate(
-    step: Step, read: Callable[[Node], Array], feeds: Mapping[Node, Array | None]
+    step: Step, read: Callable[[Node], Array], feeds: Mapping[Node, Any]
 ) -> tuple[dict[Node, Array], list[Array | None]]:
     """The new value of each updated variable, and the outputs. Nothing is written."""
-    given = {node.attr for node, array in feeds.items() if array is not None}
+    rounds = {
+        node: without_repeats(rows)
+        for node, rows in feeds.items()
+        if rows is not None and node.attr.duplicates == "sequential"
+    }
+    feeds = {**feeds, **{node: each[0] for node, each in rounds.items()}}
+    updated, outputs = _evaluate_once(step, read, feeds)
+    for node, each in rounds.items():
+        listed = node.conditions[1]
+        repeated = [var for var, new in step.assignments.items() if listed in new.attr[1]]
+        for rows in each[1:]:
+            again, _ = _evaluate_once(
+                step,
+                lambda var, repeated=repeated: updated[var] if var in repeated else read(var),  # type: ignore[misc]
+                {**feeds, node: rows},
+            )
+            updated.update({variable: again[variable] for variable in repeated})
+    return updated, outputs
+
+
+def _evaluate_once(
+    step: Step, read: Callable[[Node], Array], feeds: Mapping[Node, Any]
+) -> tuple[dict[Node, Array], list[Array | None]]:
+    given = {node.attr: fed for node, fed in feeds.items() if fed is not None}
     wanted = {*step.assignments.values(), *step.outputs}
     values: dict[Node, Any] = {}
     with np.errstate(all="ignore"):
         for node, finished in _with_last_uses(step.nodes):
             if node.op == "variable":
                 value: Any = read(node)
-            elif node.op == "input":
-                value = feeds[node] if node.attr in given else 0
+            elif node.op in ("input", "listed"):
+                value = given.get(node.attr, 0)
+                if isinstance(value, SparseRows):
+                    value = (densified if node.op == "input" else listed_mask)(value, node)
             elif node.op == "present":
                 value = node.attr in given
             else:
@@ -33,7 +59,7 @@ def evaluate(
                 del values[arg]
     updated = {variable: values[new].copy() for variable, new in step.assignments.items()}
     outputs = [
-        values[node].copy() if needed_inputs(node) <= given else None for node in step.outputs
+        values[node].copy() if needed_inputs(node) <= given.keys() else None for node in step.outputs
     ]
     return updated, outputs
 

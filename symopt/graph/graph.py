@@ -26,6 +26,7 @@ from symopt.graph.node import (
     intern,
     is_flag,
     joint_conditions,
+    row_shape,
     unwrap,
 )
 from symopt.graph.settings import Assumption, Setting
@@ -83,10 +84,38 @@ class Graph:
         storage = checked_dtype(name, dtype, shape)
         if storage == INT64:
             raise GraphError(f"The input {name!r} is an integer; inputs are floats or booleans.")
-        tensor = Tensor(name, "mask" if storage == BOOL else "grad", storage)
-        present = intern(self, "present", (), tensor, (), BOOL)
-        self.inputs[name] = self._leaf("input", tensor, shape, Tier.DATA, (present,))
-        return self.inputs[name]
+        return self._input(Tensor(name, "mask" if storage == BOOL else "grad", storage), shape)
+
+    def sparse_input(
+        self,
+        shape: int | Iterable[int],
+        dtype: DTypeLike = "float32",
+        name: str | None = None,
+        *,
+        duplicates: Literal["sum", "sequential"] = "sum",
+        unlisted: Literal["skip", "zero"] = "skip",
+    ) -> Node:
+        """The gradient of a table of this `shape`, fed as `SparseRows`.
+
+        A repeated row is summed first, or with "sequential" updated once for each occurrence.
+        Rows that are not listed keep their values, or with "zero" step on a zero gradient.
+        """
+        name = self._new_name(name, "input")
+        shape = checked_shape(name, shape)
+        storage = checked_dtype(name, dtype, shape)
+        if not shape or storage == BOOL:
+            raise GraphError(f"The sparse input {name!r} needs floats and at least one axis.")
+        mode = (str(duplicates).lower(), str(unlisted).lower())
+        if mode not in (("sum", "skip"), ("sum", "zero"), ("sequential", "skip")):
+            raise GraphError(
+                f"{name!r} has duplicates={duplicates!r}, unlisted={unlisted!r}. duplicates is "
+                "'sum' or 'sequential'; unlisted is 'skip', or with 'sum' also 'zero'."
+            )
+        tensor = Tensor(name, "grad", storage, duplicates=mode[0])
+        if mode[1] == "zero":
+            return self._input(tensor, shape)
+        listed = intern(self, "listed", (), tensor, row_shape(shape), BOOL, Tier.DATA, FLOAT32)
+        return self._input(tensor, shape, listed)
 
     def state(
         self,
@@ -105,7 +134,7 @@ class Graph:
         magnitudes "square", and what must keep every bit (a sum, an average) "exact".
         """
         weight = self._target(weight)
-        rows = weight.shape[:1] + (1,) * (weight.ndim - 1)
+        rows = row_shape(weight.shape)
         shapes = {"element": weight.shape, "row": rows, "tensor": (), "step": ()}
         if per not in shapes or kind not in ("signed", "square", "exact"):
             raise GraphError(
@@ -161,7 +190,7 @@ class Graph:
         """`value`, on which updates act only where `condition`, a flag or a row mask, holds."""
         like = value if like is None else like
         condition = as_node(condition, self)
-        rows = like.shape[:1] + (1,) * (like.ndim - 1)
+        rows = row_shape(like.shape)
         if condition.shape == like.shape[:1]:
             condition = reshape(condition, rows)
         if condition.dtype != BOOL or condition.shape not in ((), rows, like.shape):
@@ -264,6 +293,11 @@ class Graph:
         dtype: DType = tensor.storage
         precision = FLOAT32 if dtype in (FLOAT32, BOOL) else FLOAT64
         return intern(self, op, (), tensor, shape, dtype, tier, precision, conditions)
+
+    def _input(self, tensor: Tensor, shape: Shape, *masks: Node) -> Node:
+        present = intern(self, "present", (), tensor, (), BOOL)
+        self.inputs[tensor.name] = self._leaf("input", tensor, shape, Tier.DATA, (present, *masks))
+        return self.inputs[tensor.name]
 
     def _variable(self, tensor: Tensor, shape: Shape, on_host: bool = False) -> Node:
         tier = Tier.HOST if on_host or tensor.storage == INT64 else Tier.DATA

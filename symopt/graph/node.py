@@ -42,7 +42,8 @@ class Node:
     Besides the elementwise `OPERATIONS`, `op` is one of these, with its `attr`:
 
     - `variable`, `input` (a `Tensor`), `const` (a hex float), `size` (a number of elements),
-      `hyper` (a `Setting` and a position in it), `present` (an input: was it fed?)
+      `hyper` (a `Setting` and a position in it), `present` (an input: was it fed?),
+      `listed` (a sparse input: which of its rows were fed?)
     - `cast` (a dtype), `reshape` (a shape), `call` and `check` (a host function)
     - `row_reduce` (operation, first reduced axis), `reduce` (operation, conditions) with the
       arguments (tensor, gate), `total` (operation) over scalars
@@ -247,6 +248,11 @@ def all_of(graph: Graph, conditions: tuple[Node, ...]) -> Node:
     for condition in conditions[1:]:
         gate = gate & condition
     return gate
+
+
+def row_shape(shape: Shape, split: int = 1) -> Shape:
+    """The shape of one value for each row, where the axes before `split` count the rows."""
+    return shape[:split] + (1,) * (len(shape) - split)
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:

@@ -1,5 +1,6 @@
 """The one table of elementwise operations, and the reductions built on it."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -12,8 +13,8 @@ class Operation(NamedTuple):
     numpy: Callable[..., Any]
     # OpenCL C, valid for scalars and vectors alike. `{sqrt}` names a helper of the operand type.
     c: str
-    # Python's own spelling, where it means the same and is faster on scalars than the ufunc.
-    python: str | None = None
+    # Python's own operator, where it means the same and is faster on scalars than the ufunc.
+    python: Callable[..., Any] | None = None
 
 
 def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
@@ -28,12 +29,12 @@ def _function(name: str, numpy: Callable[..., Any]) -> Operation:
 
 # OpenCL's fmax, fmin and sign hide NaN, so those three are spelled out.
 OPERATIONS: dict[str, Operation] = {
-    "add": Operation("number", np.add, "{0} + {1}", "{0} + {1}"),
-    "sub": Operation("number", np.subtract, "{0} - {1}", "{0} - {1}"),
-    "mul": Operation("number", np.multiply, "{0} * {1}", "{0} * {1}"),
-    "div": Operation("real", np.true_divide, "{0} / {1}", "{0} / {1}"),
-    "neg": Operation("number", np.negative, "-({0})", "-{0}"),
-    "pow": Operation("real", np.power, "{pow}({0}, {1})"),
+    "add": Operation("number", np.add, "{0} + {1}", operator.add),
+    "sub": Operation("number", np.subtract, "{0} - {1}", operator.sub),
+    "mul": Operation("number", np.multiply, "{0} * {1}", operator.mul),
+    "div": Operation("real", np.true_divide, "{0} / {1}", operator.truediv),
+    "neg": Operation("number", np.negative, "-({0})", operator.neg),
+    "pow": Operation("real", np.power, "{pow}({0}, {1})", operator.pow),
     "mod": Operation("real", np.mod, "{mod}({0}, {1})"),
     "atan2": Operation("real", np.arctan2, "{atan2}({0}, {1})"),
     "maximum": Operation("number", np.maximum, "(({0} > {1}) | ({0} != {0})) ? {0} : {1}"),
@@ -51,14 +52,14 @@ OPERATIONS: dict[str, Operation] = {
     "atan": _function("atan", np.arctan),
     "floor": _function("floor", np.floor),
     "ceil": _function("ceil", np.ceil),
-    "less": Operation("test", np.less, "{0} < {1}", "{0} < {1}"),
-    "less_equal": Operation("test", np.less_equal, "{0} <= {1}", "{0} <= {1}"),
-    "equal": Operation("test", np.equal, "{0} == {1}", "{0} == {1}"),
-    "not_equal": Operation("test", np.not_equal, "{0} != {1}", "{0} != {1}"),
+    "less": Operation("test", np.less, "{0} < {1}", operator.lt),
+    "less_equal": Operation("test", np.less_equal, "{0} <= {1}", operator.le),
+    "equal": Operation("test", np.equal, "{0} == {1}", operator.eq),
+    "not_equal": Operation("test", np.not_equal, "{0} != {1}", operator.ne),
     "isfinite": Operation("test", np.isfinite, "{0} - {0} == 0"),
-    "and": Operation("logic", np.logical_and, "{0} & {1}", "{0} & {1}"),
-    "or": Operation("logic", np.logical_or, "{0} | {1}", "{0} | {1}"),
-    "not": Operation("logic", np.logical_not, "!{0}", "~{0}"),
+    "and": Operation("logic", np.logical_and, "{0} & {1}", operator.and_),
+    "or": Operation("logic", np.logical_or, "{0} | {1}", operator.or_),
+    "not": Operation("logic", np.logical_not, "!{0}", operator.invert),
     "where": Operation("select", _select, "{0} ? {1} : {2}"),
 }
 

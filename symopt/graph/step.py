@@ -40,7 +40,7 @@ def select_step(
             if unwrap(node.args[2]) is not assignments.get(variable, variable):
                 raise GraphError(f"{variable!r} has two independent updates in one step.")
             assignments[variable] = node
-    fed = {node.attr for node in nodes if node.op in ("input", "present")}
+    fed = {node.attr for node in nodes if node.op in ("input", "present", "listed")}
     inputs = [node for node in graph.inputs.values() if node.attr in fed]
     variables = [node for node in nodes if node.op == "variable"]
     return Step(graph, nodes, assignments, output_nodes, inputs, variables)

@@ -28,6 +28,7 @@ class Tensor:
     snapshot: int | None = None  # where `Snapshots` holds the initial value
     owner: Node | None = None  # the weight whose state this is
     kind: str = "exact"
+    duplicates: str | None = None  # for an input fed as `SparseRows`: "sum" or "sequential"
 
 
 class Snapshots:

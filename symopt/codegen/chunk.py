@@ -1,0 +1,253 @@
+"""The function that does one chunk of one tensor: the loops around a kernel body."""
+
+from collections.abc import Iterable
+
+from symopt.codegen.body import Level, Store
+from symopt.codegen.expressions import Expressions, literal
+from symopt.codegen.kernel import Kernel
+from symopt.codegen.prelude import C_TYPES, STORAGE_TYPES, Prelude
+from symopt.graph.node import DType
+from symopt.graph.operations import IDENTITIES
+
+_PREFETCH_BYTES = 1024
+_PREFETCH_KEYS = 16
+
+
+def block(header: str, lines: Iterable[str]) -> list[str]:
+    return [f"{header} {{", *(f"  {line}" for line in lines), "}"]
+
+
+class ChunkFunction:
+    """On a CPU one work-item does a chunk. On a GPU a group does, with a team for each row."""
+
+    def __init__(self, kernel: Kernel, prelude: Prelude) -> None:
+        self.kernel = kernel
+        self.body = kernel.body
+        self.prelude = prelude
+        self.c = Expressions(kernel, prelude)
+        self.gpu = kernel.target.kind == "gpu"
+        self.names = kernel.operand_names
+        places = kernel.bindings[0].places
+        self.keys = [k for k, place in enumerate(places) if place.kind == "keys"]
+        self.reductions = [store for store in self.body.stores if store.reduction]
+        # A row reduction needs a sweep of its own, so what follows from it is a phase later.
+        self.phase: list[int] = []
+        for each in self.body.instructions:
+            before = max((self.phase[arg] for arg in each.args), default=0)
+            self.phase.append(before + (each.op == "row_reduce"))
+
+    def lines(self) -> list[str]:
+        if self.keys:
+            self.prelude.keys()
+        lines = [*self._pointers(), *self.c.declare(self._at(Level.TENSOR)), *self._range()]
+        for store in self.reductions:
+            name = self._accumulator(store)
+            lines.append(self._start(name, store.reduction, self._dtype(store), store.level))
+        lines += self._rows() if self.body.by_rows else self._final_sweep("begin", "end")
+        for store in self.reductions:
+            name, op = self._accumulator(store), store.reduction
+            total = self._finish(name, op, self._dtype(store), store.level, "GROUP_SIZE")
+            lines.append(f"const {C_TYPES[self._dtype(store)]} {name}_total = {total};")
+            first = "if (get_local_id(0) == 0) " * self.gpu
+            lines.append(f"{first}{self.names[store.operand]}[chunk] = {name}_total;")
+        return lines
+
+    def _at(self, level: Level, phase: int = 0) -> list[int]:
+        return [
+            index
+            for index, each in enumerate(self.body.instructions)
+            if each.level is level and self.phase[index] == phase and each.op != "row_reduce"
+        ]
+
+    def _pointers(self) -> list[str]:
+        written = {store.operand for store in self.body.stores}
+        lines = []
+        for number, (name, operand) in enumerate(zip(self.names, self.body.operands, strict=True)):
+            scalar = "ulong" if number in self.keys else STORAGE_TYPES[operand.storage]
+            kind = f"__global {'const ' * (number not in written)}{scalar} *"
+            lines.append(f"{kind}{name} = ({kind})ADDRESS(tensor->{name});")
+        if self.body.by_rows:
+            lines.append("const long width = tensor->width;")
+        if self.gpu:
+            entries = [f"tensor->{self.names[k]}" for k in self._streams()] or ["0"]
+            entries += [f"width * {16 // self.c.lanes or 1}"] * self.body.by_rows
+            lines += [
+                f"const int team = {'tensor->team' if self.body.by_rows else 'GROUP_SIZE'};",
+                "const int member = get_local_id(0) & (team - 1);",
+                f"const int aligned = (({' | '.join(entries)}) & 15) == 0;",
+            ]
+        return lines
+
+    def _streams(self) -> list[int]:
+        operands = enumerate(self.body.operands)
+        return [k for k, each in operands if each.level is Level.ELEMENT and not each.strides]
+
+    def _gate(self, level: Level) -> list[str]:
+        return [self.c[k] for k in self.body.gate if self.body.instructions[k].level is level]
+
+    def _range(self) -> list[str]:
+        """A chunk with nothing to do is empty, so that it meets every barrier all the same."""
+        if self.body.listed is None:
+            lines = ["const long begin = chunk * tensor->chunk;"]
+            end = "MIN(begin + tensor->chunk, tensor->size)"
+        else:
+            keys, chunks = self.names[self.body.listed], self.kernel.target.listed_chunks
+            least = "GROUP_SIZE / team" if self.gpu else "tensor->chunk"
+            lines = [
+                f"const long length = MAX((KEY_COUNT({keys}) + {chunks - 1}) / {chunks}, {least});",
+                f"const long begin = start_of_run({keys}, chunk * length);",
+            ]
+            end = f"start_of_run({keys}, (chunk + 1) * length)"
+        if gate := self._gate(Level.TENSOR):
+            end = f"{' && '.join(gate)} ? {end} : begin"
+        return [*lines, f"const long end = {end};"]
+
+    def _rows(self) -> list[str]:
+        inner = [*self._find_row(), *self.c.declare(self._at(Level.ROW))]
+        live = " && ".join(["live", *self._gate(Level.ROW)])
+        if self.gpu:
+            inner.append(f"const int active = {live};")
+        elif self._gate(Level.ROW):
+            inner.append(f"if (!({live})) continue;")
+        span = ("row * width", "row_end")
+        inner.append(f"const long row_end = (row + {'active' if self.gpu else 1}) * width;")
+        for phase in range(1, max(self.phase, default=0) + 1):
+            inner += self._row_reductions(phase, *span)
+            inner += self.c.declare(self._at(Level.ROW, phase))
+        inner += self._final_sweep(*span)
+        stores = [self._store(store) for store in self.body.stores if store.level is Level.ROW]
+        if self.gpu and stores:
+            # Every member has read the row's old values before one of them stores the new.
+            stores = ["barrier(CLK_GLOBAL_MEM_FENCE);", *block("if (active && !member)", stores)]
+        inner += stores + ["barrier(CLK_GLOBAL_MEM_FENCE);"] * (self.gpu and self.body.sequential)
+        looked_up = [self.names[k] for k in self.keys if k != self.body.listed]
+        cursors = [f"long {keys}_last = 0;" for keys in looked_up]
+        if self.gpu:
+            return cursors + block("for (long at = begin; at < end; at += GROUP_SIZE / team)", inner)
+        return cursors + block("for (long k = begin, next; k < end; k = next)", inner)
+
+    def _find_row(self) -> list[str]:
+        """Sets `row`, `live`, and the run of keys that each sparse gradient has for the row."""
+        lines = ["const long k = at + get_local_id(0) / team;"] * self.gpu
+        live = "k < end" if self.gpu else "1"
+        if self.body.listed is None:
+            lines += [f"const int live = {live};", f"const long row = {'live ? k : 0' if self.gpu else 'k'};"]
+            following = "k + 1"
+        else:
+            keys = self.names[self.body.listed]
+            following = f"{keys}_last"
+            last = "k + 1" if self.body.sequential else f"first_key_from({keys}, k + 1, row + 1)"
+            if self.gpu:
+                if not self.body.sequential:
+                    live += f" && (k == begin || KEY_ROW({keys}, k) != KEY_ROW({keys}, k - 1))"
+                last = f"live ? {last} : k"
+            lines += [
+                f"const int live = {live};",
+                f"const long row = live ? KEY_ROW({keys}, k) : 0;",
+                f"const long {keys}_first = k, {keys}_last = {last};",
+                *([] if self.gpu else self._prefetch_rows(keys)),
+            ]
+        for keys in (self.names[k] for k in self.keys if k != self.body.listed):
+            lines += [
+                f"const long {keys}_first = first_key_from({keys}, {keys}_last, row);",
+                f"{keys}_last = live ? first_key_from({keys}, {keys}_first, row + 1) : {keys}_first;",
+            ]
+        return lines + [f"next = {following};"] * (not self.gpu)
+
+    def _prefetch_rows(self, keys: str) -> list[str]:
+        ahead = [f"const long later = KEY_ROW({keys}, k + {_PREFETCH_KEYS});"]
+        places = self.kernel.bindings[0].places
+        for number, (name, operand) in enumerate(zip(self.names, self.body.operands, strict=True)):
+            sparse = places[number].kind == "input" and places[number].node.attr.duplicates
+            row = f"KEY_POSITION({keys}, k + {_PREFETCH_KEYS})" if sparse else "later"
+            if number in self._streams():
+                line = 64 // operand.storage.itemsize
+                ahead += [
+                    f"for (long j = 0; j < MIN(width, {8 * line}); j += {line})"
+                    f" PREFETCH({name} + {row} * width + j);",
+                    f"PREFETCH({name} + {row} * width + width - 1);",
+                ]
+            elif operand.level is Level.ROW and not operand.strides:
+                ahead.append(f"PREFETCH({name} + later);")
+        return block(f"if (k + {_PREFETCH_KEYS} < end)", ahead)
+
+    def _row_reductions(self, phase: int, begin: str, end: str) -> list[str]:
+        found = [
+            (f"row_part{index}", index, each)
+            for index, each in enumerate(self.body.instructions)
+            if each.op == "row_reduce" and self.phase[index] == phase
+        ]
+        lines = [self._start(name, each.attr, each.dtype, Level.ELEMENT) for name, _, each in found]
+        inner = self._elements([each.args[0] for *_, each in found])
+        for name, _, each in found:
+            inner.append(self._add(name, each.attr, each.args[0], (), Level.ELEMENT))
+        lines += self._sweep(begin, end, inner)
+        for name, index, each in found:
+            total = self._finish(name, each.attr, each.dtype, Level.ELEMENT, "team")
+            lines.append(self.c.define(index, total))
+        return lines
+
+    def _final_sweep(self, begin: str, end: str) -> list[str]:
+        stores = [store for store in self.body.stores if store.level is Level.ELEMENT]
+        if not stores:
+            return []
+        inner = self._elements([k for store in stores for k in (store.value, *store.conditions)])
+        if not self.gpu and self.body.listed is None:
+            prefetch = (f"PREFETCH((size_t)({self.names[k]} + i) + {_PREFETCH_BYTES});" for k in self._streams())
+            inner = [*prefetch, *inner]
+        return self._sweep(begin, end, inner + [self._store(store) for store in stores])
+
+    def _elements(self, roots: list[int]) -> list[str]:
+        needed = set(roots)
+        for index in range(max(roots), -1, -1):
+            each = self.body.instructions[index]
+            if index in needed and each.level is Level.ELEMENT:
+                needed.update(each.args)
+        elements = [k for k in sorted(needed) if self.body.instructions[k].level is Level.ELEMENT]
+        # Loads go first, so that a GPU has all of them in flight at once.
+        return self.c.declare(sorted(elements, key=lambda k: self.body.instructions[k].op != "load"))
+
+    def _sweep(self, begin: str, end: str, inner: list[str]) -> list[str]:
+        lanes = self.c.lanes
+        if self.gpu:
+            return block(f"SWEEP({begin} + member * {lanes}, {end}, {lanes}, team * {lanes}, aligned)", inner)
+        return block(f"SWEEP({begin}, {end}, {lanes}, {lanes}, 1)", inner)
+
+    def _store(self, store: Store) -> str:
+        if store.reduction:
+            name = self._accumulator(store)
+            return self._add(name, store.reduction, store.value, store.conditions, store.level)
+        return self._only_if(store.conditions) + self.c.store(store)
+
+    def _only_if(self, conditions: Iterable[int]) -> str:
+        instructions = self.body.instructions
+        uniform = [self.c[k] for k in conditions if instructions[k].level is not Level.ELEMENT]
+        return f"if ({' && '.join(uniform)}) " if uniform else ""
+
+    def _accumulator(self, store: Store) -> str:
+        return f"part{self.reductions.index(store)}"
+
+    def _dtype(self, store: Store) -> DType:
+        return self.body.instructions[store.value].dtype
+
+    def _start(self, name: str, op: object, dtype: DType, level: Level) -> str:
+        return f"{self.c.type(dtype, level)} {name} = {literal(IDENTITIES[str(op)], dtype)};"
+
+    def _add(self, name: str, op: object, value: int, conditions: tuple[int, ...], level: Level) -> str:
+        dtype, lanes = self.body.instructions[value].dtype, self.c.lanes
+        vector = level is Level.ELEMENT
+        combine = self.prelude.combine(str(op), dtype, lanes if vector else 1)
+        new = f"{combine}({name}, {self.c.at(value, level)})"
+        if vector:
+            numbers = ", ".join(map(str, range(lanes)))
+            used = self.prelude.define(f"LANES{lanes}", f"#define LANES{lanes} (int{lanes})({numbers})")
+            masks = [self.c[k] for k in conditions if self.body.instructions[k].level is level]
+            new = self.c.select(" & ".join([f"({used} < n)", *masks]), new, name, dtype)
+        return f"{self._only_if(conditions)}{name} = {new};"
+
+    def _finish(self, name: str, op: object, dtype: DType, level: Level, team: str) -> str:
+        if level is Level.ELEMENT:
+            name = f"{self.prelude.across_lanes(str(op), dtype, self.c.lanes)}({name})"
+        if self.gpu:
+            return f"{self.prelude.across_team(str(op), dtype)}(shared, {team}, {name})"
+        return name

@@ -1,0 +1,210 @@
+"""The instructions of a kernel body as OpenCL C. Element values are vectors, the rest scalars."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from string import Formatter
+from typing import Any
+
+import numpy as np
+
+from symopt.codegen.body import Instruction, Level, Store
+from symopt.codegen.kernel import Kernel, label_of
+from symopt.codegen.prelude import C_TYPES, STORAGE_TYPES, Prelude, vector_type
+from symopt.graph.node import BOOL, FLOAT32, FLOAT64, DType
+from symopt.graph.operations import OPERATIONS
+
+_INFIX = frozenset({"add", "sub", "mul", "div"})
+_LONGEST_INLINED = 48
+
+
+def literal(value: float, dtype: DType) -> str:
+    if dtype.kind != "f":
+        return str(int(value)) + ("" if dtype == BOOL else "l")
+    with np.errstate(over="ignore"):
+        rounded = dtype.type(value)
+    if math.isfinite(rounded):
+        text = str(rounded) + ("f" if dtype == FLOAT32 else "")
+    else:
+        name = "NAN" if math.isnan(rounded) else "-INFINITY" if rounded < 0 else "INFINITY"
+        text = name if dtype == FLOAT32 else f"(double){name}"
+    return f"({text})" if text[0] in "-(" else text
+
+
+class Expressions:
+    def __init__(self, kernel: Kernel, prelude: Prelude) -> None:
+        self.kernel = kernel
+        self.prelude = prelude
+        self.lanes = kernel.lanes
+        self.instructions = kernel.body.instructions
+        body = kernel.body
+        self._roots = {*body.gate, *(k for s in body.stores for k in (s.value, *s.conditions))}
+        self._uses = Counter(arg for each in self.instructions for arg in each.args)
+        self._user = {arg: each for each in self.instructions for arg in each.args}
+        self._text: dict[int, str] = {}
+
+    def __getitem__(self, index: int) -> str:
+        return self._text[index]
+
+    def declare(self, indices: Iterable[int]) -> list[str]:
+        lines = []
+        for index in indices:
+            each = self.instructions[index]
+            if each.op == "scalar" and each.attr in self.kernel.literals:
+                self._text[index] = literal(self.kernel.literals[each.attr], each.dtype)  # type: ignore[index]
+                continue
+            value = self._value(each)
+            if self._is_inlined(index) and len(value) <= _LONGEST_INLINED:
+                self._text[index] = f"({value})" if each.op in _INFIX else value
+            else:
+                lines.append(self.define(index, value))
+        return lines
+
+    def define(self, index: int, value: str) -> str:
+        each = self.instructions[index]
+        self._text[index] = f"{self._label(index) or 'v'}_{index}"
+        return f"const {self.type(each.dtype, each.level)} {self[index]} = {value};"
+
+    def type(self, dtype: DType, level: Level) -> str:
+        return vector_type(C_TYPES[dtype], self.lanes if level is Level.ELEMENT else 1)
+
+    def at(self, index: int, level: Level) -> str:
+        """The value, spread over the lanes if `level` needs a vector. True is -1 in a vector."""
+        each = self.instructions[index]
+        if level is not Level.ELEMENT or each.level is Level.ELEMENT:
+            return self[index]
+        return f"({self.type(each.dtype, level)})({'-' * (each.dtype == BOOL)}{self[index]})"
+
+    def select(self, mask: str, if_true: str, if_false: str, dtype: DType) -> str:
+        if dtype == FLOAT64:
+            mask = f"CONVERT({mask}, long{self.lanes})"
+        return f"{mask} ? {if_true} : {if_false}"
+
+    def store(self, store: Store) -> str:
+        operand = self.kernel.body.operands[store.operand]
+        pointer, value = self.kernel.operand_names[store.operand], self.at(store.value, store.level)
+        if store.level is Level.ROW:
+            return f"{pointer}[row] = {value};"
+        scalar = STORAGE_TYPES[operand.storage]
+        if operand.storage == BOOL:
+            value = f"CONVERT(-{value}, uchar{self.lanes})"
+        return f"{self.prelude.access('store', scalar, self.lanes)}({pointer} + i, n, {value});"
+
+    def _label(self, index: int) -> str | None:
+        node = self.kernel.bindings[0].nodes.get(index)
+        return None if node is None else label_of(node)
+
+    def _is_inlined(self, index: int) -> bool:
+        each, user = self.instructions[index], self._user.get(index)
+        return (
+            (each.op in _INFIX or each.op == "sqrt")
+            and index not in self._roots
+            and self._uses[index] == 1
+            and user is not None
+            and (user.op in _INFIX or user.op == "sqrt")
+            and user.level is each.level
+            and self._label(index) is None
+        )
+
+    def _value(self, each: Instruction) -> str:
+        attr: Any = each.attr
+        match each.op:
+            case "scalar":
+                return f"scalars->{self.kernel.fields[attr].name}"
+            case "load":
+                return self._load(each)
+            case "listed":
+                keys = self.kernel.operand_names[attr]
+                return f"{keys}_first < {keys}_last"
+            case "merge":
+                return self._merge(each, *attr)
+            case "cast":
+                return self._cast(each)
+        return self._operation(each)
+
+    def _cast(self, each: Instruction) -> str:
+        value, kind = self[each.args[0]], self.type(each.dtype, each.level)
+        if each.level is not Level.ELEMENT:
+            return f"({kind}){value}"
+        return f"CONVERT({'-' * (self.instructions[each.args[0]].dtype == BOOL)}{value}, {kind})"
+
+    def _operation(self, each: Instruction) -> str:
+        vector = each.level is Level.ELEMENT
+        lanes = self.lanes if vector else 1
+        spread = each.level if each.op not in _INFIX else Level.TENSOR
+        args = [self.at(arg, spread) for arg in each.args]
+        scalar = [self.instructions[arg].level is not Level.ELEMENT for arg in each.args]
+        if each.op == "where":
+            if scalar[0]:
+                return f"{self[each.args[0]]} ? {args[1]} : {args[2]}"
+            return self.select(args[0], args[1], args[2], each.dtype)
+        if each.op == "pow" and vector and scalar[1]:
+            power = self.prelude.function("power", each.dtype, lanes)
+            return f"{power}({args[0]}, {self[each.args[1]]})"
+        operation = OPERATIONS[each.op]
+        helpers = {
+            name: self.prelude.function(name, each.dtype, lanes)
+            for _, name, _, _ in Formatter().parse(operation.c)
+            if name and not name.isdigit() and name != "type"
+        }
+        value = operation.c.format(*args, type=self.type(each.dtype, each.level), **helpers)
+        if vector and operation.kind == "test" and self.instructions[each.args[0]].dtype == FLOAT64:
+            return f"CONVERT({value}, int{lanes})"
+        return value
+
+    def _load(self, each: Instruction) -> str:
+        number: Any = each.attr
+        operand, pointer = self.kernel.body.operands[number], self.kernel.operand_names[number]
+        guards = [self[arg] for arg in each.args]
+        if each.level is not Level.ELEMENT:
+            guards += ["live"] * (each.level is Level.ROW)
+            index = self._index(number, "row") if each.level is Level.ROW else "0"
+            value = self._element(operand.storage, pointer, index)
+        elif operand.strides:
+            elements = (
+                self._element(operand.storage, pointer, self._index(number, f"(i + {k})"))
+                for k in range(self.lanes)
+            )
+            kind, sign = self.type(each.dtype, each.level), "-" * (each.dtype == BOOL)
+            value = f"({kind})({', '.join(sign + element for element in elements)})"
+        else:
+            value = self._vector(operand.storage, f"{pointer} + i")
+        zero = f"({self.type(each.dtype, each.level)})0"
+        return f"{' && '.join(guards)} ? {value} : {zero}" if guards else value
+
+    def _element(self, storage: DType, pointer: str, index: str) -> str:
+        return f"({pointer}[{index}] != 0)" if storage == BOOL else f"{pointer}[{index}]"
+
+    def _vector(self, storage: DType, address: str) -> str:
+        value = f"{self.prelude.access('load', STORAGE_TYPES[storage], self.lanes)}({address}, n)"
+        return f"(CONVERT({value}, int{self.lanes}) != 0)" if storage == BOOL else value
+
+    def _index(self, number: int, position: str) -> str:
+        name = self.kernel.operand_names[number][:-3]
+        runs = range(self.kernel.body.operands[number].strides)
+        if not runs:
+            return position
+        macro = f"{self.kernel.name}_{name}_index".upper()
+        terms = " + ".join(
+            f"(p) / tensor->{name}_inner{k} % tensor->{name}_extent{k} * tensor->{name}_stride{k}"
+            for k in runs
+        )
+        self.prelude.define(macro, f"#define {macro}(p) ({terms})")
+        return f"{macro}({position})"
+
+    def _merge(self, each: Instruction, keys_number: int, values_number: int) -> str:
+        storage = self.kernel.body.operands[values_number].storage
+        kind, scalar = self.type(each.dtype, each.level), STORAGE_TYPES[storage]
+        row = self._vector(storage, "values + KEY_POSITION(keys, k) * width")
+        name = self.prelude.define(
+            f"merge_{storage.name}_{self.lanes}",
+            f"""
+INLINE {kind} merge_{storage.name}_{self.lanes}(__global const {scalar} *values, long width, int n,
+    __global const ulong *keys, long first, long last) {{
+  {kind} sum = 0;
+  for (long k = first; k < last; ++k) sum += {row};
+  return sum;
+}}""",
+        )
+        keys, values = (self.kernel.operand_names[k] for k in (keys_number, values_number))
+        return f"{name}({values} + (i - row * width), width, n, {keys}, {keys}_first, {keys}_last)"

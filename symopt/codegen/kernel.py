@@ -1,0 +1,186 @@
+"""Batching: passes with one body become one kernel, and what differs between them its tables."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from symopt.codegen.body import Binding, Body, Place
+from symopt.codegen.dataflow import STAGE_STRIDE
+from symopt.codegen.target import Target
+from symopt.graph.node import BOOL, DType, Node, constant_value
+from symopt.graph.tensor import Array
+
+# What may name something in source. Tensors' names never do.
+_PLAIN = re.compile(r"[a-z][a-z0-9_]{0,39}")
+_LEAST_KEYS_IN_A_CHUNK = 32
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column of the scalars table."""
+
+    name: str
+    dtype: DType
+    nodes: list[Node]  # one for each tensor
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Its tensor table has one row of 64-bit `columns` for each binding, then one of totals."""
+
+    number: int
+    body: Body
+    bindings: list[Binding]
+    target: Target
+
+    @property
+    def stage(self) -> int:
+        return self.bindings[0].stage
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes
+
+    @cached_property
+    def name(self) -> str:
+        places = self.bindings[0].places
+        kinds = {places[store.operand].kind for store in self.body.stores}
+        verb = next(verb for kind, verb in _VERBS.items() if kind in kinds)
+        return f"{verb}_{self.number}"
+
+    @cached_property
+    def operand_names(self) -> list[str]:
+        return [f"{name}_at" for name in _distinct(map(_role, self.bindings[0].places))]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        geometry = ["first_chunk", "size", "chunk"]
+        if self.body.by_rows:
+            geometry += ["width", "team"] if self.target.kind == "gpu" else ["width"]
+        strides = [
+            f"{name[:-3]}_{part}{run}"
+            for name, operand in zip(self.operand_names, self.body.operands, strict=True)
+            for run in range(operand.strides)
+            for part in ("inner", "extent", "stride")
+        ]
+        return [*self.operand_names, *geometry, *strides]
+
+    @cached_property
+    def literals(self) -> dict[int, float]:
+        """The scalars that are one constant for every tensor, and so may stand in the source."""
+        return {
+            position: constant_value(nodes[0])
+            for position, nodes in enumerate(self._scalars)
+            if nodes[0].op == "const" and all(node is nodes[0] for node in nodes)
+        }
+
+    @cached_property
+    def fields(self) -> dict[int, Field]:
+        """The other scalars, by position; then the step count that they come from."""
+        scalars = {k: nodes for k, nodes in enumerate(self._scalars) if k not in self.literals}
+        counts = [binding.count for binding in self.bindings if binding.count is not None]
+        if len(counts) == len(self.bindings):
+            scalars[len(self._scalars)] = counts
+        names = _distinct(f"h_{label_of(nodes[0]) or 'value'}" for nodes in scalars.values())
+        return {
+            position: Field(name, np.dtype(np.int32) if nodes[0].dtype == BOOL else nodes[0].dtype, nodes)
+            for (position, nodes), name in zip(scalars.items(), names, strict=True)
+        }
+
+    @cached_property
+    def scalars_dtype(self) -> DType:
+        """A row of the scalars table. Wide fields come first, so that C adds no padding."""
+        ordered = sorted(self.fields.values(), key=lambda field: -field.dtype.itemsize)
+        return np.dtype([(field.name, field.dtype) for field in ordered], align=True)
+
+    def chunk_length(self, binding: Binding) -> int:
+        """Elements, rows or the least number of keys in one of this tensor's chunks."""
+        if self.is_fold:
+            return max(binding.size, 1)
+        if self.body.listed is not None:
+            return 1 if self.target.kind == "gpu" else _LEAST_KEYS_IN_A_CHUNK
+        width = max(binding.width, self.lanes) if self.body.by_rows else 1
+        return max(self.target.chunk // width, 1)
+
+    def chunks(self, binding: Binding) -> int:
+        if self.body.listed is not None:
+            return self.target.listed_chunks
+        return max(-(-binding.size // self.chunk_length(binding)), 1)
+
+    @property
+    def is_fold(self) -> bool:
+        return self.stage > 0 and self.stage % STAGE_STRIDE == 1
+
+    def table(self) -> Array:
+        """The tensor table, with zeros for the addresses."""
+        rows, first_chunk = [], 0
+        addresses = [0] * len(self.body.operands)
+        for binding in self.bindings:
+            geometry = [first_chunk, binding.size, self.chunk_length(binding)]
+            if self.body.by_rows:
+                geometry.append(binding.width)
+                if self.target.kind == "gpu":
+                    geometry.append(self._team(binding.width))
+            rows.append(addresses + geometry + binding.strides)
+            first_chunk += self.chunks(binding)
+        rows.append([*addresses, first_chunk] + [0] * (len(self.columns) - len(addresses) - 1))
+        return np.array(rows, np.int64)
+
+    def _team(self, width: int) -> int:
+        """Work-items that share a row: a power of two."""
+        if self.body.sequential:
+            return self.target.group_size
+        vectors = max(-(-width // self.lanes), 1)
+        return min(1 << (vectors - 1).bit_length(), self.target.group_size)
+
+    @cached_property
+    def _scalars(self) -> list[list[Node]]:
+        return [list(nodes) for nodes in zip(*(b.scalars for b in self.bindings), strict=True)]
+
+
+_VERBS = {
+    "variable": "update",
+    "partials": "reduce",
+    "folded": "fold",
+    "snapshot": "copy",
+    "temporary": "compute",
+    "output": "compute",
+    "readback": "report",
+}
+
+
+def label_of(node: Node) -> str | None:
+    """A name for `node` that is safe in source."""
+    while node.op == "cast" and node not in node.graph.labels:
+        node = node.args[0]
+    label = node.graph.labels.get(node)
+    if label is None and node.op == "hyper":
+        setting, position = node.attr
+        label = setting.name + ("" if position is None else str(position + 1))
+    elif label is None and node.op in ("variable", "input"):
+        label = node.attr.role
+    elif label is None and node.op in ("present", "listed"):
+        label = node.op
+    return label if label and _PLAIN.fullmatch(label) else None
+
+
+def _role(place: Place) -> str:
+    if place.kind in ("variable", "input"):
+        return label_of(place.node) or place.kind
+    return place.kind
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    taken: dict[str, None] = {}
+    for name in names:
+        candidate, number = name, 1
+        while candidate in taken:
+            number += 1
+            candidate = f"{name}{number}"
+        taken[candidate] = None
+    return list(taken)

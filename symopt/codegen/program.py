@@ -1,0 +1,99 @@
+"""Lowering: from the updates of a graph to kernels, their tables and the host's arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from symopt.codegen.body import Binding, Body, Place, extract, fold
+from symopt.codegen.cost import Cost, kernel_cost
+from symopt.codegen.host import HostProgram
+from symopt.codegen.kernel import Kernel
+from symopt.codegen.opencl import program_source
+from symopt.codegen.passes import Fusion
+from symopt.codegen.scratch import Scratch
+from symopt.codegen.target import Target, as_target
+from symopt.codegen.verify import verify
+from symopt.errors import DeviceError
+from symopt.graph.graph import Graph
+from symopt.graph.node import FLOAT64, INT64, Node, Tier
+from symopt.graph.step import Step, select_step
+
+
+def lower(
+    graph: Graph,
+    updates: Node | Iterable[Node],
+    outputs: Node | Iterable[Node] = (),
+    *,
+    target: Target | str = "cpu",
+) -> Program:
+    """The program that `Runtime.compile` would run. It needs no driver."""
+    return Program(select_step(graph, updates, outputs), as_target(target))
+
+
+class Program:
+    """Kernels in launch order, each walking a table of tensors."""
+
+    def __init__(self, step: Step, target: Target) -> None:
+        self.step = step
+        self.target = target
+        self.host = HostProgram(step)
+        fusion = Fusion(step, self.host.readbacks)
+        passes = [extract(each, fusion.term_of) for each in fusion.passes]
+        passes += [fold(node, fusion.flow.ready[node] - 1) for node in fusion.folds]
+        self._note_counts([binding for _, binding in passes])
+        self.kernels = _batch(passes, target)
+        self.scratch = Scratch(self.kernels, fusion.term_of, self.host.readbacks)
+        for kernel in self.kernels:
+            fields = [field.nodes for field in kernel.fields.values()]
+            self.host.add_scalars(kernel.number, zip(*fields, strict=True))
+        verify(self.kernels)
+        if not target.fp64:
+            self._refuse_float64()
+
+    @cached_property
+    def source(self) -> str:
+        """OpenCL C 1.2."""
+        return program_source(self.kernels, self.target)
+
+    @cached_property
+    def cost(self) -> Cost:
+        """What one step does, with every row of each sparse gradient listed once."""
+        return self.cost_for(None)
+
+    def cost_for(self, rows: int | None) -> Cost:
+        """What one step does when each sparse gradient lists this many different rows."""
+        return sum((kernel_cost(kernel, rows) for kernel in self.kernels), Cost())
+
+    def _note_counts(self, bindings: list[Binding]) -> None:
+        """A weight's count goes to the device beside the corrections that come from it."""
+        counts = {
+            variable.attr.owner: new.args[1]
+            for variable, new in self.step.assignments.items()
+            if variable.dtype == INT64 and variable.attr.role == "step"
+            and new.args[1].tier is Tier.HOST
+        }
+        last = max((binding.stage for binding in bindings), default=0)
+        for binding in bindings:
+            weights = (place.node for place in binding.places if place.kind == "variable")
+            if binding.stage == last:
+                binding.count = next((counts[node] for node in weights if node in counts), None)
+
+    def _refuse_float64(self) -> None:
+        for kernel in self.kernels:
+            if any(each.dtype == FLOAT64 for each in kernel.body.instructions):
+                places: list[Place] = kernel.bindings[0].places
+                raise DeviceError(
+                    f"This device has no float64, which the work on {places[0].node!r} needs. "
+                    "Use float32, or device='cpu'."
+                )
+
+
+def _batch(passes: list[tuple[Body, Binding]], target: Target) -> list[Kernel]:
+    batches: dict[tuple[int, Body], list[Binding]] = {}
+    for body, binding in sorted(passes, key=lambda each: each[1].stage):
+        batches.setdefault((binding.stage, body), []).append(binding)
+    return [
+        Kernel(number, body, bindings, target)
+        for number, ((_, body), bindings) in enumerate(batches.items())
+    ]

@@ -1,0 +1,67 @@
+"""The memory that a program needs beside its variables and inputs."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from symopt.codegen.body import Place
+from symopt.codegen.kernel import Kernel
+from symopt.graph.node import Node
+
+READBACK_BYTES = 8
+
+
+class Region(NamedTuple):
+    """Memory with one address. Partial results and readbacks each share a region."""
+
+    kind: Literal[
+        "variable", "input", "keys", "output", "temporary", "snapshot", "reductions", "readbacks"
+    ]  # fmt: skip
+    node: Node | None = None
+
+
+REDUCTIONS = Region("reductions")
+READBACKS = Region("readbacks")
+
+
+class Scratch:
+    def __init__(
+        self, kernels: list[Kernel], term_of: dict[Node, tuple[Node, int]], readbacks: Iterable[Node]
+    ) -> None:
+        self.readbacks = {node: k * READBACK_BYTES for k, node in enumerate(readbacks)}
+        self.sizes = {READBACKS: len(self.readbacks) * READBACK_BYTES, REDUCTIONS: 0}  # in bytes
+        self._offsets: dict[Place, int] = {}
+        chunks: dict[Node, dict[Place, int]] = {}  # the partial results of each reduction or total
+        for kernel in kernels:
+            for binding in kernel.bindings:
+                for store in kernel.body.stores:
+                    place = binding.places[store.operand]
+                    if place.kind == "partials":
+                        chunks.setdefault(place.node, {})[place] = kernel.chunks(binding)
+                    elif place.kind in ("output", "temporary", "snapshot"):
+                        region, _ = self.locate(place)
+                        self.sizes[region] = place.node.size * place.node.dtype.itemsize
+        for node, counts in chunks.items():
+            self._reserve(Place("partials", node), 0)
+            for place in sorted(counts, key=lambda place: place.position or 0):
+                self._offsets[place] = self.sizes[REDUCTIONS]
+                self.sizes[REDUCTIONS] += counts[place] * node.dtype.itemsize
+        for binding in (b for kernel in kernels if kernel.is_fold for b in kernel.bindings):
+            node = binding.places[0].node
+            if node in term_of:
+                binding.places[0] = place = Place("partials", *term_of[node])
+                binding.size = chunks[place.node][place]
+            else:
+                binding.size = sum(chunks[node].values())
+            self._reserve(Place("folded", node), node.dtype.itemsize)
+
+    def locate(self, place: Place) -> tuple[Region, int]:
+        """The region that holds `place`, and the offset there in bytes."""
+        if place.kind == "partials" or place.kind == "folded":
+            return REDUCTIONS, self._offsets[place]
+        if place.kind == "readback":
+            return READBACKS, self.readbacks[place.node]
+        return Region(place.kind, place.node), 0
+
+    def _reserve(self, place: Place, size: int) -> None:
+        self._offsets[place] = self.sizes[REDUCTIONS] + -self.sizes[REDUCTIONS] % 16
+        self.sizes[REDUCTIONS] = self._offsets[place] + size

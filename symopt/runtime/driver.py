@@ -1,0 +1,98 @@
+"""Starting OpenCL: once, late, and without leaving a trace in the environment."""
+
+import functools
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from symopt.errors import DeviceError
+
+POCL = "Portable Computing Language"
+
+_start_lock = threading.Lock()
+_started_in: list[int] = []  # the process that started the drivers
+
+
+def available_cores() -> int:
+    """Cores that this process may use: its affinity mask, capped by its cgroup's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min([cores or 1, *map(math.ceil, cgroup_quotas())]))
+
+
+def cgroup_quotas(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> Iterator[float]:
+    """The CPU quota, in cores, of this process's cgroup and of each one above it."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        group = Path(path.lstrip("/"))
+        for folder in (root / controllers / each for each in (group, *group.parents)):
+            if (folder / files[0]).exists():
+                quota, period = " ".join((folder / name).read_text() for name in files).split()
+                if quota not in ("max", "-1"):
+                    yield int(quota) / int(period)
+
+
+def driver_environment() -> dict[str, str]:
+    """What drivers read as they start. The user's own settings win."""
+    settings = {
+        # "basic" runs on the calling thread, which makes a small step 30 times cheaper to launch.
+        "POCL_DEVICES": "pthread basic",
+        "POCL_MAX_PTHREAD_COUNT": os.environ.get("POCL_CPU_MAX_CU_COUNT", str(available_cores())),
+        "POCL_SIGFPE_HANDLER": "0",
+        "PYOPENCL_NO_CACHE": "1",  # it fails on a read-only home, and drivers have their own
+    }
+    # Containers often hold NVIDIA's driver without the file that announces it.
+    announced = "OCL_ICD_VENDORS" in os.environ or any(Path("/etc/OpenCL/vendors").glob("nvidia*"))
+    if Path("/dev/nvidiactl").exists() and not announced:
+        settings["OCL_ICD_FILENAMES"] = "libnvidia-opencl.so.1"
+    return {name: value for name, value in settings.items() if name not in os.environ}
+
+
+@contextmanager
+def _temporarily(settings: dict[str, str]) -> Iterator[None]:
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+
+
+def platforms() -> dict[Any, list[Any]]:
+    """Each installed platform, with its devices."""
+    check_process()
+    with _start_lock:
+        return _platforms()
+
+
+@functools.cache
+def _platforms() -> dict[Any, list[Any]]:
+    with _temporarily(driver_environment()):
+        import pyopencl as cl
+
+        _started_in.append(os.getpid())
+        try:
+            found = cl.get_platforms()
+        except cl.Error:  # how the loader says that there are none
+            return {}
+        return {platform: platform.get_devices() for platform in found}
+
+
+def check_process() -> None:
+    if _started_in and _started_in[0] != os.getpid():
+        raise forked_error()
+
+
+def forked_error() -> DeviceError:
+    return DeviceError(
+        "This process was forked after OpenCL had started, and drivers do not survive a fork. "
+        "Start workers with multiprocessing's 'spawn' method, or fork before the first step."
+    )

@@ -1,0 +1,140 @@
+"""Checks on the arrays that users hand over. They all run before a step writes anything."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from symopt.errors import InputError, near_matches
+from symopt.graph.node import Node
+from symopt.graph.sparse import SparseRows
+from symopt.graph.step import Step
+from symopt.graph.tensor import Array
+
+
+def is_device_array(value: object) -> bool:
+    module = sys.modules.get("pyopencl.array")
+    return module is not None and isinstance(value, module.Array)
+
+
+def on_host(array: Any) -> Array:
+    """A NumPy array as it is, or a pyopencl array mapped for reading."""
+    if isinstance(array, np.ndarray):
+        return array
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    import pyopencl as cl
+
+    queue = array.queue or cl.CommandQueue(array.context)
+    return np.asarray(array.map_to_host(queue, cl.map_flags.READ))
+
+
+def feed_on_host(node: Node, value: Any) -> Any:
+    if isinstance(value, SparseRows):
+        indices = on_host(value.indices)
+        if indices is not value.indices:
+            check_indices(node, indices)
+        return SparseRows(indices, on_host(value.values))
+    return None if value is None else on_host(value)
+
+
+def in_order(step: Step, feeds: Mapping[Any, Any]) -> list[Any]:
+    """One value for each input of the step, from a mapping by node or by name."""
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"execute takes a dict from inputs to arrays, not {type(feeds).__name__}.")
+    inputs, by_node = step.graph.inputs, {}
+    for key, value in feeds.items():
+        node = inputs.get(key.name if isinstance(key, Node) else key)
+        if node is None or (isinstance(key, Node) and key is not node):
+            hint = "" if isinstance(key, Node) else f" {near_matches(key, inputs)}"
+            raise InputError(f"{key!r} is not an input of this graph.{hint}")
+        if node in by_node:
+            raise InputError(f"{node!r} is fed twice, by node and by name.")
+        by_node[node] = value
+    for node in step.inputs:
+        if node not in by_node:
+            raise InputError(f"The input {node!r} was not fed. Feed None to skip it.")
+    return [by_node[node] for node in step.inputs]
+
+
+def checked_feed(node: Node, value: Any) -> Any:
+    """`value` as None, a NumPy or pyopencl array, or `SparseRows` with flat indices."""
+    if value is None:
+        return None
+    if isinstance(value, SparseRows) != (node.attr.duplicates is not None):
+        raise InputError(
+            f"{node!r} is a dense input: make it with graph.sparse_input to feed SparseRows."
+            if node.attr.duplicates is None
+            else f"{node!r} is a sparse input: feed SparseRows, not {type(value).__name__}."
+        )
+    if isinstance(value, SparseRows):
+        return _checked_rows(node, value)
+    return checked_array(node, value, node.shape)
+
+
+def checked_array(node: Node, value: Any, shape: tuple[int, ...], convert: bool = False) -> Any:
+    """Plain numbers and lists take the tensor's dtype; so do arrays, if `convert` is set."""
+    storage = node.attr.storage
+    if is_device_array(value):
+        array = value
+        if not array.flags.c_contiguous:
+            array = _device_array_in_order(node, array)
+    else:
+        array = _as_numpy(node, value)
+        loose = convert or not hasattr(value, "dtype") or not shape
+        if array.dtype != storage and (
+            array.dtype.newbyteorder("=") == storage
+            or (loose and np.can_cast(array.dtype, node.dtype, "same_kind"))
+        ):
+            array = array.astype(storage)
+    if array.dtype != storage:
+        raise InputError(f"{node.name!r} needs dtype {storage}, but was given {array.dtype}.")
+    if array.shape != shape:
+        raise InputError(f"{node.name!r} needs shape {shape}, but was given {array.shape}.")
+    return array
+
+
+def _as_numpy(node: Node, value: Any) -> Array:
+    if isinstance(value, np.ma.MaskedArray):
+        raise InputError(f"{node!r} was given a masked array; say what is meant with .filled().")
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{node!r} was given a {type(value).__name__}: {error}") from None
+
+
+def _device_array_in_order(node: Node, array: Any) -> Array:
+    if not array.flags.f_contiguous:
+        raise InputError(f"{node!r} was given a pyopencl array with gaps; it must be contiguous.")
+    return np.asarray(array.get())
+
+
+def _checked_rows(node: Node, rows: SparseRows) -> SparseRows:
+    indices = rows.indices
+    if not is_device_array(indices):
+        indices = _as_numpy(node, indices)
+        if not indices.size:
+            indices = indices.astype(np.int64)
+    elif not indices.flags.c_contiguous:
+        indices = _device_array_in_order(node, indices)
+    if indices.dtype.kind not in "iu":
+        raise InputError(f"The indices for {node!r} must be integers, but are {indices.dtype}.")
+    values = rows.values
+    if not indices.size and not np.prod(np.shape(values)):
+        values = np.zeros(indices.shape + node.shape[1:], node.attr.storage)
+    values = checked_array(node, values, indices.shape + node.shape[1:])
+    if isinstance(indices, np.ndarray):
+        check_indices(node, indices)
+    count = indices.size
+    return SparseRows(indices.reshape(count), values.reshape(count, *node.shape[1:]))
+
+
+def check_indices(node: Node, indices: Array) -> None:
+    rows = node.shape[0]
+    if indices.size and (indices.min() < 0 or indices.max() >= rows):
+        position = tuple(np.argwhere((indices < 0) | (indices >= rows))[0].tolist())
+        raise InputError(
+            f"Index {indices[position]} at position {position[0] if indices.ndim == 1 else position}"
+            f" is outside the {rows} rows of {node.name!r}."
+        )

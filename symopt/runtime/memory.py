@@ -1,0 +1,91 @@
+"""Where tensors live: in host memory that kernels reach directly, or in a device's buffers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from symopt.graph.node import DType, Shape
+from symopt.graph.tensor import Array, as_bytes
+
+_ALIGNMENT = 64
+_PAGE = 4096
+# Streams that start at one offset within their pages evict each other from the cache.
+_STAGGER = 9 * _ALIGNMENT
+_LEAST_STAGGERED = 64 * _PAGE
+
+
+class Block(NamedTuple):
+    """Contiguous bytes. Holding it keeps them alive."""
+
+    buffer: Any  # a pyopencl buffer, or an array of bytes
+    offset: int
+    size: int
+
+
+class Memory(ABC):
+    largest: int  # bytes in one arena
+
+    def allocate(self, sizes: Sequence[int]) -> list[Block]:
+        """Zeroed blocks, packed into few arenas."""
+        blocks: list[Block] = []
+        for placed in self._pack(sizes):
+            arena = self._arena(max(sum(placed[-1]), _ALIGNMENT))
+            blocks += [Block(arena, offset, size) for offset, size in placed]
+        return blocks
+
+    def _pack(self, sizes: Sequence[int]) -> Iterator[list[tuple[int, int]]]:
+        placed: list[tuple[int, int]] = []
+        end = 0
+        for number, size in enumerate(sizes):
+            offset = end + -end % _ALIGNMENT
+            if size >= _LEAST_STAGGERED:
+                offset += (number * _STAGGER - offset) % _PAGE
+            if placed and offset + size > self.largest:
+                yield placed
+                placed = []
+            placed.append((offset if placed else 0, size))
+            end = sum(placed[-1])
+        if placed:
+            yield placed
+
+    @abstractmethod
+    def _arena(self, size: int) -> Any: ...
+
+    @abstractmethod
+    def upload(self, block: Block, array: Array) -> None:
+        """Copy `array`, in any layout, to the start of `block`."""
+
+    @abstractmethod
+    def download(self, block: Block, array: Array) -> None:
+        """Fill `array`, in any layout, from the start of `block`."""
+
+    @abstractmethod
+    def borrow(self, array: Any) -> Block | None:
+        """The caller's array as a block, if kernels can use it where it lies."""
+
+
+class HostMemory(Memory):
+    # Arenas come from NumPy, which asks for huge pages; a cap lets a huge request fail alone.
+    largest = 1 << 30
+
+    def _arena(self, size: int) -> Array:
+        raw = np.zeros(size + _ALIGNMENT, np.uint8)
+        return raw[-raw.ctypes.data % _ALIGNMENT :]
+
+    def upload(self, block: Block, array: Array) -> None:
+        view(block, array.shape, array.dtype)[...] = array
+
+    def download(self, block: Block, array: Array) -> None:
+        array[...] = view(block, array.shape, array.dtype)
+
+    def borrow(self, array: Any) -> Block | None:
+        if isinstance(array, np.ndarray) and array.flags.c_contiguous:
+            return Block(as_bytes(np.asarray(array)), 0, array.nbytes)
+        return None
+
+
+def view(block: Block, shape: Shape, dtype: DType) -> Array:
+    """The start of a block of host memory, as an array."""
+    return np.ndarray(shape, dtype, block.buffer, block.offset)

@@ -1,0 +1,173 @@
+"""Steps on a device that reaches memory only through buffer arguments."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from operator import is_
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from symopt.codegen.kernel import Kernel
+from symopt.codegen.scratch import Region
+from symopt.codegen.target import SLOT_SHIFT
+from symopt.errors import DeviceError
+from symopt.graph.node import Node
+from symopt.graph.sparse import SparseRows
+from symopt.graph.step import Step
+from symopt.graph.tensor import Array
+from symopt.runtime.buffers import BufferMemory
+from symopt.runtime.feeds import feed_on_host, is_device_array, on_host
+from symopt.runtime.keys import NO_KEYS, sorted_keys
+from symopt.runtime.launch import Launch, OpenCLExecutable, build
+from symopt.runtime.memory import Block
+
+if TYPE_CHECKING:
+    from symopt.runtime.runtime import Runtime
+
+_FIRST_BUFFER_ARGUMENT = 5
+
+
+@dataclass
+class _Batch:
+    """The rows of a kernel's table whose buffers fit in the arguments of one launch."""
+
+    launch: Launch
+    numbers: list[int]  # which buffer each slot takes
+    bound: list[Any]
+
+
+class BufferExecutable(OpenCLExecutable):
+    def __init__(self, runtime: Runtime, step: Step) -> None:
+        super().__init__(runtime, step)
+        self._buffers = cast(BufferMemory, self._memory)
+        self._queue = runtime.queue
+        if self.program.kernels:
+            build(self._queue.context, self._queue.device, self.program.source)
+        self._blocks: list[Block] = []  # by region
+        self._staging: dict[Region, Block] = {}
+        self._pattern: object = None
+        self._batches: list[_Batch] = []
+        self._launches: list[Launch] = []
+        self._borrowed: list[Any] | None = None  # the last feeds, if none of them was copied
+        self._attached_queues: set[Any] = set()
+        self._foreign_queues: set[Any] = set()  # other queues, which may be writing our operands
+        self._tensors_changed = True
+
+    def _table_memory(self) -> Array:
+        return np.zeros(self._layout.size, np.uint8)
+
+    def _follow_store(self) -> None:
+        super()._follow_store()
+        self._blocks = list(map(self._fixed_block, self.tables.regions))
+        self._borrowed = None
+        self._attached_queues = self._queues_of(list(self._store.attached.values()))
+
+    def _run(self, values: list[Any]) -> list[Any]:
+        copies: list[Any] = []
+        if self._borrowed is None or not all(map(is_, values, self._borrowed)):
+            self._feed(values, copies)
+        for queue in self._foreign_queues:
+            queue.finish()
+        layout = self._layout
+        if self.tables.prepare() or self._tensors_changed:
+            start = layout.tensors[0] if self._tensors_changed else layout.scalars[0]
+            block = self._block._replace(offset=self._block.offset + start)
+            copies.append(self._buffers.start_upload(block, self.tables.memory[start:]))
+            self._tensors_changed = False
+        return self._step(self._queue, self._launches)
+
+    def _feed(self, values: list[Any], copies: list[Any]) -> None:
+        self._borrowed = None
+        inputs = self.step.inputs
+        checked = [self._checked(*pair) for pair in zip(inputs, values, strict=True)]
+        arrays = [value.values if isinstance(value, SparseRows) else value for value in checked]
+        for node, value, array in zip(inputs, checked, arrays, strict=True):
+            if Region("keys", node) in self.tables.regions:
+                self._place(Region("keys", node), self._keys(node, value), copies)
+            if array is not None:
+                self._place(Region("input", node), array, copies)
+        self.tables.set_present([value is not None for value in checked])
+        self._foreign_queues = self._attached_queues | self._queues_of(arrays)
+        self._link()
+        if all(value is None or is_device_array(value) for value in values) and not copies:
+            self._borrowed = list(values)
+
+    def _keys(self, node: Node, rows: SparseRows | None) -> Any:
+        if rows is None:
+            return NO_KEYS
+        return sorted_keys(feed_on_host(node, rows).indices)
+
+    def _queues_of(self, arrays: list[Any]) -> set[Any]:
+        return {array.queue for array in arrays if is_device_array(array)} - {None, self._queue}
+
+    def _place(self, region: Region, array: Any, copies: list[Any]) -> None:
+        block = self._buffers.borrow(array)
+        if block is None:
+            block = self._staging.get(region)
+            if block is None or block.size < array.nbytes:
+                block = self._stage(region, array.nbytes)
+            copies.append(self._buffers.start_upload(block, on_host(array)))
+        self._blocks[self.tables.regions[region]] = block
+
+    def _stage(self, region: Region, size: int) -> Block:
+        """Room for a fed host array. Dense inputs get theirs together, to share few buffers."""
+        node = cast(Node, region.node)
+        if node.attr.duplicates:
+            try:
+                (self._staging[region],) = self._buffers.allocate([size + size // 2])
+            except MemoryError as error:
+                raise DeviceError(f"Cannot allocate {size:,} bytes for {node!r}: {error}") from None
+        else:
+            dense = [each for each in self.step.inputs if not each.attr.duplicates]
+            regions = (Region("input", each) for each in dense)
+            self._staging.update(zip(regions, self._store.allocate(dense), strict=True))
+        return self._staging[region]
+
+    def _link(self) -> None:
+        """Point the tables and the kernels' arguments at the current blocks."""
+        buffers = {id(block.buffer): block.buffer for block in (self._block, *self._blocks)}
+        number_of = {key: number for number, key in enumerate(buffers)}
+        numbers = [number_of[id(block.buffer)] for block in self._blocks]
+        offsets = [block.offset for block in self._blocks]
+        if self._pattern != (numbers, offsets):
+            self._pattern, self._tensors_changed = None, True
+            self._batches = [
+                batch
+                for kernel in self.program.kernels
+                for batch in self._plan(kernel, np.array(numbers), np.array(offsets))
+            ]
+            self._launches = [batch.launch for batch in self._batches]
+            self._pattern = (numbers, offsets)
+        by_number = list(buffers.values())
+        for batch in self._batches:
+            for slot, number in enumerate(batch.numbers):
+                if batch.bound[slot] is not by_number[number]:
+                    batch.launch[1].set_arg(_FIRST_BUFFER_ARGUMENT + slot, by_number[number])
+                    batch.bound[slot] = by_number[number]
+
+    def _plan(self, kernel: Kernel, numbers: Array, offsets: Array) -> list[_Batch]:
+        regions, most = self.tables.entry_regions[kernel.number], kernel.target.buffer_slots
+        batches: list[_Batch] = []
+        slots, first, entry_slots = {0: 0}, 0, []
+        for row, needed in enumerate(numbers[regions].tolist()):
+            if len(slots) + len(set(needed) - slots.keys()) > most:
+                if len({0, *needed}) > most:
+                    raise DeviceError(
+                        f"The work on {kernel.bindings[row].places[0].node!r} needs more than "
+                        f"the {most} buffers that one kernel can take here."
+                    )
+                batches.append(self._batch(kernel, range(first, row), slots))
+                slots, first = {0: 0}, row
+            entry_slots.append([slots.setdefault(number, len(slots)) for number in needed])
+        batches.append(self._batch(kernel, range(first, len(regions)), slots))
+        within = offsets[regions] + self.tables.entry_offsets[kernel.number]
+        self.tables.entries[kernel.number][...] = (np.array(entry_slots) << SLOT_SHIFT) + within
+        return batches
+
+    def _batch(self, kernel: Kernel, rows: range, slots: dict[int, int]) -> _Batch:
+        threads = self.runtime.device.threads
+        launch = self._launch_of(self._queue, kernel, self._block.offset, rows, threads)
+        for slot in range(len(slots), kernel.target.buffer_slots):
+            launch[1].set_arg(_FIRST_BUFFER_ARGUMENT + slot, None)
+        return _Batch(launch, list(slots), [None] * len(slots))

@@ -1,0 +1,72 @@
+"""Memory that a step writes must be no other operand's."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from symopt.errors import InputError
+from symopt.graph.node import Node
+from symopt.graph.sparse import SparseRows
+from symopt.graph.tensor import Array
+
+
+class Spans:
+    """The address ranges of the caller's arrays that a step writes."""
+
+    def __init__(self, arrays: Mapping[Node, Any]) -> None:
+        found = sorted(
+            ((*_span(array), node.index, node, array) for node, array in arrays.items() if node.size)
+        )
+        self._entries = [(node, array) for *_, node, array in found]
+        exact = object if found and found[0][0] < 0 else np.int64
+        self._starts = np.array([entry[0] for entry in found], exact)
+        self._ends = np.array([entry[1] for entry in found], exact)
+        self._reach = np.maximum.accumulate(self._ends)
+        for node, array in self._entries:
+            if _overlaps_itself(array):
+                raise InputError(f"Several elements of {node!r} share one place in memory.")
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def may_overlap(self, starts: Array, sizes: Array) -> bool:
+        """A quick test of many ranges of host memory at once."""
+        before_end = self._starts.searchsorted(starts + sizes)
+        return bool(np.count_nonzero(before_end > self._reach.searchsorted(starts, "right")))
+
+    def refuse_overlap(self, node: Node, value: Any) -> None:
+        array = value.values if isinstance(value, SparseRows) else value
+        if array is None or not array.size:
+            return
+        for other, written in self._touching(*_span(array)):
+            on_host = isinstance(array, np.ndarray) and isinstance(written, np.ndarray)
+            if other is not node and (not on_host or np.shares_memory(array, written)):
+                raise InputError(f"{node!r} shares memory with {other!r}, which the step writes.")
+
+    def _touching(self, start: int, end: int) -> Iterator[tuple[Node, Any]]:
+        for k in range(self._reach.searchsorted(start, "right"), self._starts.searchsorted(end)):
+            if self._ends[k] > start:
+                yield self._entries[k]
+
+
+def _span(array: Any) -> tuple[int, int]:
+    if isinstance(array, np.ndarray):
+        return byte_bounds(array)
+    buffer, offset = array.base_data, array.offset
+    parent = getattr(buffer, "associated_memobject", None)
+    if parent is not None:
+        buffer, offset = parent, offset + buffer.offset
+    # Each device buffer gets a range of its own, below all host addresses.
+    start = -(buffer.int_ptr << 64) + offset
+    return start, start + array.nbytes
+
+
+def _overlaps_itself(array: Any) -> bool:
+    reach = array.dtype.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return True
+        reach += stride * (length - 1)
+    return False

@@ -1,0 +1,117 @@
+"""Tries a device in a child process, where a driver that aborts or hangs can do no harm."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from symopt.runtime.driver import POCL, driver_environment
+
+_SECONDS = 120
+_SYSTEM_SVM = 4
+
+# The random number makes the kernel new to the driver, whose cache could hide a missing linker.
+_SCRIPT = """
+import random, sys
+import numpy as np, pyopencl as cl
+version, name, try_host = sys.argv[1:]
+device = next(
+    d for p in cl.get_platforms() if p.version == version for d in p.get_devices() if d.name == name
+)
+number = random.randrange(1 << 30)
+queue = cl.CommandQueue(cl.Context([device]))
+kernel = cl.Program(queue.context, '''
+__kernel void probe(__global int *out, ulong host) {
+  out[0] = %d;
+  if (host) *(__global int *)host += out[0];
+}''' % number).build().probe
+out, host = np.zeros(1, np.int32), np.ones(1, np.int32)
+buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4)
+for address in [0, host.ctypes.data][: 1 + int(try_host)]:
+    kernel(queue, (1,), (1,), buffer, np.uint64(address))
+    cl.enqueue_copy(queue, out, buffer)
+    if out[0] != number:
+        sys.exit("a test kernel gave a wrong value")
+    print("reaches-host" if host[0] == number + 1 else "works", flush=True)
+"""
+
+INSTALL_POCL = (
+    "install your distribution's PoCL (Debian, Ubuntu: `sudo apt-get install pocl-opencl-icd`; "
+    "Fedora: `sudo dnf install pocl`; elsewhere, conda-forge's `pocl`)"
+)
+
+
+class Verdict(NamedTuple):
+    fault: str | None  # what is wrong, and what to do about it
+    reaches_host: bool = False  # kernels can follow plain host addresses
+
+
+def probe(device: Any, fresh: bool = False) -> Verdict:
+    """A good verdict is remembered until the driver or the system's toolchain changes."""
+    record = _cache_folder() / _fingerprint(device)
+    if not fresh and os.access(record, os.R_OK) and (said := record.read_text().split()):
+        return Verdict(None, "reaches-host" in said)
+    arguments = [device.platform.version, device.name, str(int(_may_reach_host(device)))]
+    environment = os.environ | driver_environment() | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", _SCRIPT, *arguments],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return Verdict(f"a test kernel did not finish in {_SECONDS} s: reinstall its driver")
+    if "works" not in child.stdout.split():
+        return Verdict(diagnose(device.platform.name, child.stderr))
+    with suppress(OSError):  # without a cache, the next process asks again
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(child.stdout)
+    return Verdict(None, "reaches-host" in child.stdout.split())
+
+
+def diagnose(platform: str, log: str) -> str:
+    said = " ".join(log.strip().splitlines()[-3:])[-400:]
+    if "unknown target CPU" in log:
+        return f"this build of PoCL is older than the processor: {INSTALL_POCL}"
+    if platform == POCL and "failed to map segment" in log:
+        return "PoCL cannot run code from its cache folder: set POCL_CACHE_DIR to one that is not noexec"
+    if platform == POCL and (shutil.which("ld") is None or "link" in log.lower()):
+        return (
+            "PoCL needs the linker `ld` on PATH and the C library's development files "
+            f"(Debian, Ubuntu: `sudo apt-get install gcc libc6-dev`). It said: {said}"
+        )
+    return f"a test kernel failed: reinstall the driver, or {INSTALL_POCL}. It said: {said}"
+
+
+def _may_reach_host(device: Any) -> bool:
+    import pyopencl as cl
+
+    if device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR):
+        return False
+    if device.platform.name == POCL:
+        return True
+    return not device.version.startswith("OpenCL 1.") and bool(device.svm_capabilities & _SYSTEM_SVM)
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "symopt")
+
+
+def _fingerprint(device: Any) -> str:
+    libraries = f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
+    toolchain = [shutil.which("ld") or "", "/usr/lib/gcc", "/usr/lib64", libraries]
+    facts = [
+        *(device.platform.version, device.name, device.driver_version, sys.prefix),
+        *((path, os.path.getmtime(path)) for path in toolchain if os.path.exists(path)),
+        *sorted(item for item in os.environ.items() if item[0].startswith("POCL_")),
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -1,0 +1,38 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import symopt as so
+
+settings.register_profile(
+    "symopt", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("symopt")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="the device that runs the GPU schedule")
+
+
+@pytest.fixture(scope="session")
+def backends(request):
+    return {
+        "numpy": {"device": "numpy"},
+        "cpu": {"device": "cpu"},
+        "gpu": {"device": request.config.getoption("--device"), "target": "gpu"},
+    }
+
+
+@pytest.fixture(scope="session", params=["numpy", "cpu", "gpu"])
+def backend(request, backends):
+    """Keyword arguments for the evaluator, and for each schedule on a real driver."""
+    return backends[request.param]
+
+
+@pytest.fixture(scope="session", params=["cpu", "gpu"])
+def schedule(request, backends):
+    return backends[request.param]
+
+
+@pytest.fixture(scope="session")
+def make_runtime(backend):
+    return lambda graph, **options: so.Runtime(graph, **backend, **options)
