@@ -90,6 +90,8 @@ INLINE $V power_$V($V x, $T p) {
 }""",
 }
 _NEEDS = {"mod": ("fmod",), "power": ("sqrt", "pow")}
+# In PoCL 3, an infinity in one lane spoils the small arguments in the others.
+_LANE_BY_LANE = ("sin", "cos")
 _BINARY = ("pow", "fmod", "atan2")
 
 _KEYS = """
@@ -147,7 +149,7 @@ class Prelude:
             return self._instantiate(name, scalar, lanes)
         vector = vector_type(scalar, lanes)
         names = ("a", "b") if name in _BINARY else ("a",)
-        if lanes * dtype.itemsize <= 32:
+        if lanes == 1 or (lanes * dtype.itemsize <= 32 and name not in _LANE_BY_LANE):
             value = f"{name}({', '.join(names)})"
         else:
             half = self.function(name, dtype, lanes // 2)

@@ -1,5 +1,6 @@
 """Starting OpenCL: once, late, and without leaving a trace in the environment."""
 
+import ctypes
 import functools
 import math
 import os
@@ -12,6 +13,10 @@ from typing import Any
 from symopt.errors import DeviceError
 
 POCL = "Portable Computing Language"
+
+# The one binary that PyPI offers, and where its devices keep a pointer to their processor's name.
+_WHEEL = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
+_WHEEL_PROCESSOR_FIELD = 640
 
 _start_lock = threading.Lock()
 _started_in: list[int] = []  # the process that started the drivers
@@ -83,7 +88,24 @@ def _platforms() -> dict[Any, list[Any]]:
             found = cl.get_platforms()
         except cl.Error:  # how the loader says that there are none
             return {}
-        return {platform: platform.get_devices() for platform in found}
+        devices = {platform: platform.get_devices() for platform in found}
+    for device in (device for each in devices.values() for device in each):
+        if device.platform.version == _WHEEL and device.version.endswith("x86_64-unknown-linux-gnu-generic"):
+            _name_the_processor(device)
+    return devices
+
+
+def _name_the_processor(device: Any) -> None:
+    """The wheel calls a newer processor (Zen 5) "generic", and then builds nothing for it.
+
+    It has no option for this, so the name is replaced in place by that of an older model whose
+    instructions the processor has. The probe then tries the result in a child process.
+    """
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    name = ctypes.c_void_p.from_address(device.int_ptr + _WHEEL_PROCESSOR_FIELD).value or 0
+    if {"avx2", "fma", "bmi2"} <= flags and ctypes.string_at(name) == b"generic":
+        model = b"skx\0" if {"avx512bw", "avx512dq", "avx512vl"} <= flags else b"haswell\0"
+        ctypes.memmove(name, model, len(model))
 
 
 def check_process() -> None:

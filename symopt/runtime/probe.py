@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from symopt.runtime.driver import POCL, driver_environment
+from symopt.runtime.driver import POCL
 
 _SECONDS = 120
 _SYSTEM_SVM = 4
@@ -18,11 +18,10 @@ _SYSTEM_SVM = 4
 # The random number makes the kernel new to the driver, whose cache could hide a missing linker.
 _SCRIPT = """
 import random, sys
-import numpy as np, pyopencl as cl
+from symopt.runtime.driver import platforms
 version, name, try_host = sys.argv[1:]
-device = next(
-    d for p in cl.get_platforms() if p.version == version for d in p.get_devices() if d.name == name
-)
+device = next(d for p, ds in platforms().items() for d in ds if (p.version, d.name) == (version, name))
+import numpy as np, pyopencl as cl
 number = random.randrange(1 << 30)
 queue = cl.CommandQueue(cl.Context([device]))
 kernel = cl.Program(queue.context, '''
@@ -57,7 +56,7 @@ def probe(device: Any, fresh: bool = False) -> Verdict:
     if not fresh and os.access(record, os.R_OK) and (said := record.read_text().split()):
         return Verdict(None, "reaches-host" in said)
     arguments = [device.platform.version, device.name, str(int(_may_reach_host(device)))]
-    environment = os.environ | driver_environment() | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
     try:
         child = subprocess.run(
             [sys.executable, "-c", _SCRIPT, *arguments],
