@@ -7,7 +7,7 @@ from typing import TypeAlias
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from symopt.errors import GraphError
-from symopt.graph.functions import reshape, sqrt, where
+from symopt.graph.functions import equal, reshape, sqrt, where
 from symopt.graph.node import (
     FLOAT32,
     FLOAT64,
@@ -47,12 +47,11 @@ def min(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
 def mean(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
     """Like `sum`, divided by the number of elements."""
     if isinstance(x, Node):
-        elements = math.prod(x.shape[_first_axis(x, axis) :])
-        return sum(x, axis, keepdims=keepdims) / intern(x.graph, "size", (), elements, (), INT64)
+        return sum(x, axis, keepdims=keepdims) / _count(x, _first_axis(x, axis))
     tensors = list(x)
-    sizes = [where(_gate(t, masks=False), size(t), 0.0) for t in tensors]
     total = sum(tensors, axis)
-    return total / _total("add", [cast(elements, total.dtype) for elements in sizes])
+    counts = [where(_gate(tensor, masks=False), _count(tensor, 0), 0.0) for tensor in tensors]
+    return total / _total("add", [cast(count, total.dtype) for count in counts])
 
 
 def norm(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
@@ -77,6 +76,13 @@ def row_max(x: Node) -> Node:
 def size(x: Node) -> Node:
     """The number of elements, as a value that never enters kernel source."""
     return intern(x.graph, "size", (), x.size, (), INT64)
+
+
+def _count(x: Node, first: int) -> Node:
+    """How many elements of `x` a reduction from the axis `first` takes."""
+    if first == 0 and any(condition.shape for condition in x.conditions):
+        return sum(where(equal(x, x), 1.0, 1.0))  # ones, under the masks of `x`
+    return intern(x.graph, "size", (), math.prod(x.shape[first:]), (), INT64)
 
 
 def _first_axis(x: Node, axis: Axis) -> int:

@@ -68,7 +68,7 @@ class Chain(Optimizer):
 
     def _owner(self, name: str) -> Component:
         owners = [s for s in self.stages if name in s.declared or hasattr(type(s), name)]
-        if self.optimizer in owners and name not in ("apply", "restore"):
+        if self.optimizer in owners and name != "apply":
             return self.optimizer
         if len(owners) == 1:
             return owners[0]

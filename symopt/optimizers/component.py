@@ -14,6 +14,9 @@ from symopt.graph.settings import Setting
 from symopt.optimizers.declarations import REQUIRED, Declaration
 from symopt.optimizers.scope import Hypers, active_scope
 
+# Attributes of instances, and the keys that configs use for themselves.
+_RESERVED = ("settings", "groups", "type", "definition", "shared", "weights")
+
 
 class Component:
     """Subclasses declare `Hyper` and `Option` attributes, and get a constructor for them."""
@@ -121,7 +124,7 @@ class Component:
         """Give this instance declarations of its own, before `__init__`."""
         for name, declaration in declared.items():
             reserved = hasattr(type(self), name) and name not in type(self).declared
-            if reserved or hasattr(Hypers, name) or name in ("settings", "groups"):
+            if reserved or hasattr(Hypers, name) or name in _RESERVED:
                 raise SettingError(f"{name!r} cannot name a hyperparameter: symopt uses it.")
             declaration.__set_name__(None, name)
         vars(self)["declared"] = dict(declared)
@@ -135,7 +138,9 @@ class Component:
     if not TYPE_CHECKING:  # so that type checkers still see misspelt attributes
 
         def __getattr__(self, name):
-            if name.startswith("_") or name == "settings":
+            if name == "settings":
+                raise SettingError(f"{type(self).__name__} must call super().__init__ first.")
+            if name.startswith("_"):
                 raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
             return self.get(name)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from symopt.errors import SettingError, near_matches
@@ -47,15 +47,22 @@ class Groups:
     def __init__(self, optimizer: Component) -> None:
         self.optimizer = optimizer
         self.count = Setting(f"The number of groups of {type(optimizer).__name__}", 0)
-        self.declared: dict[str, Declaration] = {
-            name: declaration
-            for name, declaration in {**optimizer.declared, **GroupOnly.declared}.items()
-            if declaration.per_weight
-        }
-        if not any(declaration.scaled_by == "lr_mult" for declaration in self.declared.values()):
-            del self.declared["lr_mult"]
         self._groups: list[Group] = []
         self._by_weight: dict[str, tuple[Group, ...]] = {}
+
+    @cached_property
+    def declared(self) -> dict[str, Declaration]:
+        """What a group may set."""
+        own = {name: value for name, value in self.optimizer.declared.items() if value.per_weight}
+        for name in own.keys() & GroupOnly.declared.keys():
+            raise SettingError(f"{name!r} cannot name a hyperparameter: configure uses it.")
+        declared = own | dict(GroupOnly.declared)
+        if not any(declaration.scaled_by == "lr_mult" for declaration in own.values()):
+            del declared["lr_mult"]
+        return declared
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "declared"}
 
     def __iter__(self) -> Iterator[Group]:
         return iter(self._groups)

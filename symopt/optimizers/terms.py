@@ -27,9 +27,10 @@ def guarded_root(squares: Node, eps: Node, inside: bool) -> Node:
     return sqrt(squares + eps) if inside else sqrt(squares) + eps
 
 
-def add_decay(grad: Node, weight: Node, decay: Node) -> Node:
+def add_decay(grad: Node, weight: Node, decay: Node, scale: Node | None = None) -> Node:
     """`grad + decay * weight`. With no decay, an infinite weight does not make that NaN."""
-    return grad.graph.label(where(not_equal(decay, 0), grad + decay * weight, grad), "decayed")
+    decayed = grad + (decay if scale is None else decay * scale) * weight
+    return grad.graph.label(where(not_equal(decay, 0), decayed, grad), "decayed")
 
 
 def shrunk(weight: Node, lr: Node, decay: Node) -> Node:

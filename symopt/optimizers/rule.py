@@ -1,0 +1,159 @@
+"""An optimizer from a list of sympy assignments."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from symopt.errors import GraphError, SettingError
+from symopt.graph.functions import not_equal, where
+from symopt.graph.graph import Graph, Kind, Per
+from symopt.graph.node import FLOAT64, Node, cast
+from symopt.optimizers.base import Optimizer
+from symopt.optimizers.symbols import declare_symbols, require_plain_symbol, require_symbol
+from symopt.optimizers.terms import on_rows_of
+
+
+@dataclass(frozen=True)
+class State:
+    """State of a `Rule`. `initial` is a number or an expression; see `Graph.state` for the rest.
+
+    With no `kind`, a running mean is "signed" or "square", and anything else "exact".
+    """
+
+    initial: Any = 0.0
+    per: Per = "element"
+    kind: Kind | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("per", get_args(Per)), ("kind", (*get_args(Kind), None))):
+            if getattr(self, name) not in choices:
+                raise SettingError(f"{name} is one of {choices}, not {getattr(self, name)!r}.")
+
+
+class Rule(Optimizer):
+    """`steps` are (symbol, expression) pairs that run in order, each seeing those before it.
+
+    `state` and `hyper` map symbols to their first values; hyperparameters become attributes.
+    `count` names the number of the step, from 1. Any other symbol that a step assigns is a
+    temporary, exposed under its name. Within one expression sympy's algebra applies.
+    """
+
+    def __init__(
+        self,
+        *,
+        weight: Any,
+        grad: Any,
+        steps: Iterable[tuple[Any, Any]],
+        state: Mapping[Any, Any] | None = None,
+        hyper: Mapping[Any, Any] | None = None,
+        count: Any = None,
+        **options: Any,
+    ) -> None:
+        from symopt.symbolic.formula import Formula
+        from symopt.symbolic.kinds import infer_kind
+
+        hyper = dict(hyper or {})
+        inherited = {name: value for name, value in type(self).declared.items() if name != "lr"}
+        self._declare({**declare_symbols(hyper, inherited), **inherited})
+        self._weight, self._grad, self._count, self._hyper = weight, grad, count, tuple(hyper)
+        self._steps = [(target, Formula(value)) for target, value in _pairs(steps)]
+        self._state = {
+            symbol: given if isinstance(given, State) else State(given)
+            for symbol, given in (state or {}).items()
+        }
+        self._initial = {symbol: Formula(given.initial) for symbol, given in self._state.items()}
+        self._check_symbols()
+        assignments = [(target, formula.expression) for target, formula in self._steps]
+        for symbol, given in self._state.items():
+            initial = self._initial[symbol]
+            kind = given.kind or infer_kind(symbol, assignments, weight, self._hyper)
+            value = initial.expression if initial.symbols else float(initial.expression)
+            self._state[symbol] = replace(given, initial=value, kind=kind)
+        vars(self)["joint"] = any(formula.joint for _, formula in self._steps)
+        super().__init__(**{symbol.name: value for symbol, value in hyper.items()}, **options)
+
+    def definition(self) -> dict[str, Any]:
+        return {
+            "weight": self._weight,
+            "grad": self._grad,
+            "count": self._count,
+            "hyper": self._hyper,
+            "state": tuple(self._state.items()),
+            "steps": tuple((target, formula.expression) for target, formula in self._steps),
+        }
+
+    def _check_symbols(self) -> None:
+        fixed = [*self._hyper, *([] if self._count is None else [self._count])]
+        if self._count is not None:
+            require_symbol("The count of a rule", self._count)
+        targets = dict.fromkeys(target for target, _ in self._steps)
+        for target in targets:
+            if target in fixed:
+                raise SettingError(f"A rule cannot assign {target}: give the result a new name.")
+        given = [self._weight, self._grad, *self._state]
+        for symbol in [*given, *targets]:
+            require_plain_symbol("Each weight, gradient, state and target of a rule", symbol)
+        names = [s.name for s in [*fixed, *given, *(t for t in targets if t not in given)]]
+        if len(set(names)) < len(names):
+            raise SettingError(f"A rule has two uses for {max(names, key=names.count)!r}.")
+        for symbol in [self._weight, *self._state]:
+            if symbol not in targets:
+                raise SettingError(f"No step of the rule assigns {symbol}.")
+            if symbol.name == "step" and symbol != self._weight:
+                raise SettingError("State cannot be named 'step', which is the name of the count.")
+        known = {self._weight, self._grad, *fixed}
+        for target, formula in [*self._initial.items(), *self._steps]:
+            for symbol in formula.symbols:
+                if symbol not in known:
+                    raise SettingError(
+                        f"The expression for {target} uses {symbol}, which is not the weight, the "
+                        "gradient, state, a hyperparameter, the count or an earlier target."
+                    )
+            known.add(target)
+
+    def make_multiple(
+        self, weights: Sequence[Node], grads: Sequence[Node], graph: Graph
+    ) -> list[Node]:
+        hypers = [self.hyper(weight, graph) for weight in weights]
+        values = {symbol: [getattr(h, symbol.name) for h in hypers] for symbol in self._hyper}
+        values |= {self._weight: list(weights), self._grad: list(grads)}
+        if self._count is not None:
+            values[self._count] = [cast(graph.count(self, weight), FLOAT64) for weight in weights]
+        variables = {s: [self._variable(s, w, graph) for w in weights] for s in self._state}
+        for symbol, kept in variables.items():
+            values[symbol] = kept
+            if self._initial[symbol].symbols:
+                # Unset state is NaN, since a sparse row's first step need not be the tensor's.
+                first = zip(kept, self._initial[symbol].build(graph, values), strict=True)
+                values[symbol] = [where(not_equal(old, old), new, old) for old, new in first]
+
+        def on_listed_rows(position: int, value: Node) -> Node:
+            grad = grads[position]
+            return on_rows_of(grad, value) if value.shape[:1] == grad.shape[:1] else value
+
+        for target, formula in self._steps:
+            values[target] = formula.build(graph, values, on_listed_rows)
+            if target != self._weight and target not in self._state:
+                for weight, value in zip(weights, values[target], strict=True):
+                    graph.expose(target.name, value, weight)
+        return [
+            graph.update(
+                w, values[self._weight][i], {v[i]: values[s][i] for s, v in variables.items()}
+            )
+            for i, w in enumerate(weights)
+        ]
+
+    def _variable(self, symbol: Any, weight: Node, graph: Graph) -> Node:
+        state = self._state[symbol]
+        initial = state.initial if isinstance(state.initial, float) else math.nan
+        kind = state.kind or "exact"
+        return graph.state(self, weight, symbol.name, per=state.per, kind=kind, initial=initial)
+
+
+def _pairs(steps: Any) -> list[tuple[Any, Any]]:
+    pairs = list(steps.items() if isinstance(steps, Mapping) else steps)
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise GraphError(f"Each step of a rule is a (symbol, expression) pair, not {pair!r}.")
+    return pairs

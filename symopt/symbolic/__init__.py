@@ -1,0 +1,1 @@
+"""The border with sympy, and the printing of a graph as equations."""
