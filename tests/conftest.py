@@ -1,10 +1,16 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import symopt as so
 
 settings.register_profile(
-    "symopt", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+    "symopt",
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("symopt")
 
@@ -36,3 +42,14 @@ def schedule(request, backends):
 @pytest.fixture(scope="session")
 def make_runtime(backend):
     return lambda graph, **options: so.Runtime(graph, **backend, **options)
+
+
+@pytest.fixture(scope="session")
+def require():
+    """Skips a test whose tool is missing, unless SYMOPT_TEST_ALL says that none may be."""
+
+    def check(condition, reason):
+        if not condition:
+            (pytest.fail if os.environ.get("SYMOPT_TEST_ALL") else pytest.skip)(reason)
+
+    return check

@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 from symopt.codegen.dataflow import reshaped_in_place
 from symopt.codegen.passes import Pass, Result
 from symopt.errors import GraphError
-from symopt.graph.node import DType, Node, Shape, Tier, broadcasts_to, row_shape
+from symopt.graph.coding import BLOCK, is_blocked, stream_of
+from symopt.graph.node import TRANSPARENT, DType, Node, Shape, Tier, broadcasts_to, row_shape
 
 
 class Level(IntEnum):
@@ -27,7 +28,7 @@ class Place(NamedTuple):
 
     kind: Literal[
         "variable", "input", "keys", "output", "temporary", "snapshot", "readback", "partials",
-        "folded",
+        "folded", "scales",
     ]  # fmt: skip
     node: Node
     position: int | None = None  # among the partial results of a total
@@ -37,12 +38,14 @@ class Operand(NamedTuple):
     storage: DType
     level: Level
     strides: int = 0  # for a broadcast operand: how many runs of axes it has
+    blocks: str | None = None  # the kind of 8-bit state, whose scales are the next operand
 
 
 class Instruction(NamedTuple):
     """An elementwise operation, or one of these, with its `attr`:
 
-    - `scalar` (a field of the scalars table), `cast`, `row_reduce` (an operation)
+    - `scalar` (a field of the scalars table), `cast`, `row_reduce` (an operation),
+      `narrowed` (a dtype)
     - `load` (an operand), whose argument, if any, says whether there is anything to read
     - `listed` (a keys operand), `merge` (a keys operand and a values operand)
     """
@@ -60,6 +63,8 @@ class Store(NamedTuple):
     conditions: tuple[int, ...]
     level: Level
     reduction: str | None = None  # if set, one partial result is stored for each chunk
+    key: tuple[int, ...] = ()  # for stochastic rounding: the salt and the step
+    stream: int = 0  # and which of the tensor's streams of noise it takes
 
 
 class Body(NamedTuple):
@@ -175,10 +180,11 @@ class _Extraction:
                 return self._load(self._variable(source), node)
             case "row_reduce":
                 return self._emit("row_reduce", args, node.attr[0], node, Level.ROW)
-            case "carry" | "when" | "assign" if len(args) == 1:
+            case op if op in TRANSPARENT or (op == "assign" and len(args) == 1):
                 return args[0]
         level = max([self._instructions[arg].level for arg in args])
-        return self._emit("where" if node.op == "assign" else node.op, args, None, node, level)
+        attr = node.attr if node.op == "narrowed" else None
+        return self._emit("where" if node.op == "assign" else node.op, args, attr, node, level)
 
     def _variable(self, variable: Node) -> Place:
         return Place("snapshot" if variable in self._pass.snapshots else "variable", variable)
@@ -200,7 +206,21 @@ class _Extraction:
             self._operands.append(
                 Operand(storage, Level.TENSOR) if uniform else self._access(shape, storage)
             )
+            if place.kind == "variable" and is_blocked(place.node):
+                self._add_scales(place.node, shape)
         return self._operand_of[key]
+
+    def _add_scales(self, variable: Node, shape: Shape) -> None:
+        split = self._pass.split
+        whole_blocks = split is None or self.binding.width % BLOCK == 0 or split == 1 < len(shape)
+        if not (whole_blocks and variable.shape == shape == self._pass.shape):
+            raise GraphError(
+                f"{variable!r} is 8-bit state, which is read and written in whole blocks. To "
+                "reshape, broadcast or reduce it over fewer axes, declare it with kind='exact'."
+            )
+        self._operands[-1] = self._operands[-1]._replace(blocks=variable.attr.kind)
+        self._operands.append(Operand(variable.attr.storage, Level.TENSOR))
+        self.binding.places.append(Place("scales", variable))
 
     def _access(self, shape: Shape, storage: DType) -> Operand:
         if shape == self._pass.shape:
@@ -225,18 +245,22 @@ class _Extraction:
             operand = self._operand(Place("partials", *total), (), result.node.dtype)
             reduction = total[0].attr if total[0].op == "total" else total[0].attr[0]
             return Store(operand, value, tuple(conditions), level, reduction)
-        place = Place(result.kind, result.node)  # type: ignore[arg-type]
+        place = Place(result.kind, result.node)
         for condition in tuple(conditions):
             if self._instructions[condition].level is Level.ELEMENT:
                 conditions.remove(condition)
                 args = (condition, value, self._load(place, result.node))
                 value = self._emit("where", args, None, result.node, Level.ELEMENT)
         operand = self._operand(place, result.shape, _storage(place))
-        return Store(operand, value, tuple(conditions), level)
+        key = tuple(self._index[node] for node in result.key)
+        stream = stream_of(result.node.attr.role) if key else 0
+        return Store(operand, value, tuple(conditions), level, None, key, stream)
 
 
 def _storage(place: Place) -> DType:
-    stored: DType = place.node.attr.storage if place.kind in ("variable", "input") else place.node.dtype
+    stored: DType = (
+        place.node.attr.storage if place.kind in ("variable", "input") else place.node.dtype
+    )
     return stored
 
 

@@ -61,6 +61,7 @@ class ChunkFunction:
 
     def _pointers(self) -> list[str]:
         written = {store.operand for store in self.body.stores}
+        written |= {number + 1 for number in written if self.body.operands[number].blocks}
         lines = []
         for number, (name, operand) in enumerate(zip(self.names, self.body.operands, strict=True)):
             scalar = "ulong" if number in self.keys else STORAGE_TYPES[operand.storage]
@@ -123,7 +124,9 @@ class ChunkFunction:
         looked_up = [self.names[k] for k in self.keys if k != self.body.listed]
         cursors = [f"long {keys}_last = 0;" for keys in looked_up]
         if self.gpu:
-            return cursors + block("for (long at = begin; at < end; at += GROUP_SIZE / team)", inner)
+            return cursors + block(
+                "for (long at = begin; at < end; at += GROUP_SIZE / team)", inner
+            )
         return cursors + block("for (long k = begin, next; k < end; k = next)", inner)
 
     def _find_row(self) -> list[str]:
@@ -131,7 +134,10 @@ class ChunkFunction:
         lines = ["const long k = at + get_local_id(0) / team;"] * self.gpu
         live = "k < end" if self.gpu else "1"
         if self.body.listed is None:
-            lines += [f"const int live = {live};", f"const long row = {'live ? k : 0' if self.gpu else 'k'};"]
+            lines += [
+                f"const int live = {live};",
+                f"const long row = {'live ? k : 0' if self.gpu else 'k'};",
+            ]
             following = "k + 1"
         else:
             keys = self.names[self.body.listed]
@@ -150,7 +156,8 @@ class ChunkFunction:
         for keys in (self.names[k] for k in self.keys if k != self.body.listed):
             lines += [
                 f"const long {keys}_first = first_key_from({keys}, {keys}_last, row);",
-                f"{keys}_last = live ? first_key_from({keys}, {keys}_first, row + 1) : {keys}_first;",
+                f"if (live) {keys}_last = first_key_from({keys}, {keys}_first, row + 1);",
+                f"else {keys}_last = {keys}_first;",
             ]
         return lines + [f"next = {following};"] * (not self.gpu)
 
@@ -193,7 +200,10 @@ class ChunkFunction:
             return []
         inner = self._elements([k for store in stores for k in (store.value, *store.conditions)])
         if not self.gpu and self.body.listed is None:
-            prefetch = (f"PREFETCH((size_t)({self.names[k]} + i) + {_PREFETCH_BYTES});" for k in self._streams())
+            prefetch = (
+                f"PREFETCH((size_t)({self.names[k]} + i) + {_PREFETCH_BYTES});"
+                for k in self._streams()
+            )
             inner = [*prefetch, *inner]
         return self._sweep(begin, end, inner + [self._store(store) for store in stores])
 
@@ -205,12 +215,16 @@ class ChunkFunction:
                 needed.update(each.args)
         elements = [k for k in sorted(needed) if self.body.instructions[k].level is Level.ELEMENT]
         # Loads go first, so that a GPU has all of them in flight at once.
-        return self.c.declare(sorted(elements, key=lambda k: self.body.instructions[k].op != "load"))
+        return self.c.declare(
+            sorted(elements, key=lambda k: self.body.instructions[k].op != "load")
+        )
 
     def _sweep(self, begin: str, end: str, inner: list[str]) -> list[str]:
         lanes = self.c.lanes
         if self.gpu:
-            return block(f"SWEEP({begin} + member * {lanes}, {end}, {lanes}, team * {lanes}, aligned)", inner)
+            return block(
+                f"SWEEP({begin} + member * {lanes}, {end}, {lanes}, team * {lanes}, aligned)", inner
+            )
         return block(f"SWEEP({begin}, {end}, {lanes}, {lanes}, 1)", inner)
 
     def _store(self, store: Store) -> str:
@@ -233,14 +247,18 @@ class ChunkFunction:
     def _start(self, name: str, op: object, dtype: DType, level: Level) -> str:
         return f"{self.c.type(dtype, level)} {name} = {literal(IDENTITIES[str(op)], dtype)};"
 
-    def _add(self, name: str, op: object, value: int, conditions: tuple[int, ...], level: Level) -> str:
+    def _add(
+        self, name: str, op: object, value: int, conditions: tuple[int, ...], level: Level
+    ) -> str:
         dtype, lanes = self.body.instructions[value].dtype, self.c.lanes
         vector = level is Level.ELEMENT
         combine = self.prelude.combine(str(op), dtype, lanes if vector else 1)
         new = f"{combine}({name}, {self.c.at(value, level)})"
         if vector:
             numbers = ", ".join(map(str, range(lanes)))
-            used = self.prelude.define(f"LANES{lanes}", f"#define LANES{lanes} (int{lanes})({numbers})")
+            used = self.prelude.define(
+                f"LANES{lanes}", f"#define LANES{lanes} (int{lanes})({numbers})"
+            )
             masks = [self.c[k] for k in conditions if self.body.instructions[k].level is level]
             new = self.c.select(" & ".join([f"({used} < n)", *masks]), new, name, dtype)
         return f"{self._only_if(conditions)}{name} = {new};"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from symopt.graph.node import Node, Shape, Tier, row_shape, unwrap
+from symopt.graph.node import TRANSPARENT, Node, Shape, Tier, row_shape, unwrap
 
 # Passes run at even stages; the folds that finish their reductions run at the odd ones between.
 STAGE_STRIDE = 2
@@ -24,7 +24,7 @@ class Rows(NamedTuple):
 
 
 def value_args(node: Node) -> tuple[Node, ...]:
-    return node.args[:1] if node.op in ("carry", "when") else node.args
+    return node.args[:1] if node.op in TRANSPARENT else node.args
 
 
 def postorder(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]]) -> list[Node]:

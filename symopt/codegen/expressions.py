@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from symopt.codegen import codecs
 from symopt.codegen.body import Instruction, Level, Store
 from symopt.codegen.kernel import Kernel, label_of
 from symopt.codegen.prelude import C_TYPES, STORAGE_TYPES, Prelude, vector_type
+from symopt.graph.coding import BFLOAT16, BLOCK, FLOAT16
 from symopt.graph.node import BOOL, FLOAT32, FLOAT64, DType
 from symopt.graph.operations import OPERATIONS
 
@@ -51,7 +53,7 @@ class Expressions:
         for index in indices:
             each = self.instructions[index]
             if each.op == "scalar" and each.attr in self.kernel.literals:
-                self._text[index] = literal(self.kernel.literals[each.attr], each.dtype)  # type: ignore[index]
+                self._text[index] = literal(self.kernel.literals[each.attr], each.dtype)
                 continue
             value = self._value(each)
             if self._is_inlined(index) and len(value) <= _LONGEST_INLINED:
@@ -83,12 +85,32 @@ class Expressions:
     def store(self, store: Store) -> str:
         operand = self.kernel.body.operands[store.operand]
         pointer, value = self.kernel.operand_names[store.operand], self.at(store.value, store.level)
+        lanes, position = (1, "row") if store.level is Level.ROW else (self.lanes, "i")
+        if store.key:
+            key = ", ".join(self[k] for k in store.key)
+            value += (
+                f", {codecs.noise(self.prelude, lanes)}({key}, {position}) * {store.stream:#x}u"
+            )
+        if operand.blocks:
+            function = codecs.block_access(self.prelude, "store", operand.blocks)
+            return f"{function}({self._block(store.operand)}, n, {value});"
+        if operand.storage in (BFLOAT16, FLOAT16):
+            verb = "dither" if store.key else "nearest"
+            value = f"{codecs.sixteen_bit(self.prelude, verb, operand.storage, lanes)}({value})"
         if store.level is Level.ROW:
             return f"{pointer}[row] = {value};"
         scalar = STORAGE_TYPES[operand.storage]
-        if operand.storage == BOOL:
-            value = f"CONVERT(-{value}, uchar{self.lanes})"
-        return f"{self.prelude.access('store', scalar, self.lanes)}({pointer} + i, n, {value});"
+        if scalar not in ("float", "double"):
+            value = f"CONVERT({'-' * (operand.storage == BOOL)}{value}, {scalar}{lanes})"
+        return f"{self.prelude.access('store', scalar, lanes)}({pointer} + i, n, {value});"
+
+    def _block(self, number: int) -> str:
+        """The addresses of the codes at `i`, and of their scale."""
+        codes, scales = self.kernel.operand_names[number : number + 2]
+        block = f"(ulong)i / {BLOCK}"
+        if self.kernel.body.by_rows:
+            block = f"row * ((width + {BLOCK - 1}) / {BLOCK}) + (ulong)(i - row * width) / {BLOCK}"
+        return f"{codes} + i, {scales} + {block}"
 
     def _label(self, index: int) -> str | None:
         node = self.kernel.bindings[0].nodes.get(index)
@@ -120,6 +142,10 @@ class Expressions:
                 return self._merge(each, *attr)
             case "cast":
                 return self._cast(each)
+            case "narrowed":
+                lanes = self.lanes if each.level is Level.ELEMENT else 1
+                nearest = codecs.sixteen_bit(self.prelude, "nearest", attr, lanes)
+                return self._decoded(attr, f"{nearest}({self[each.args[0]]})", lanes)
         return self._operation(each)
 
     def _cast(self, each: Instruction) -> str:
@@ -160,6 +186,9 @@ class Expressions:
             guards += ["live"] * (each.level is Level.ROW)
             index = self._index(number, "row") if each.level is Level.ROW else "0"
             value = self._element(operand.storage, pointer, index)
+        elif operand.blocks:
+            function = codecs.block_access(self.prelude, "load", operand.blocks)
+            value = f"{function}({self._block(number)}, n)"
         elif operand.strides:
             elements = (
                 self._element(operand.storage, pointer, self._index(number, f"(i + {k})"))
@@ -173,11 +202,18 @@ class Expressions:
         return f"{' && '.join(guards)} ? {value} : {zero}" if guards else value
 
     def _element(self, storage: DType, pointer: str, index: str) -> str:
-        return f"({pointer}[{index}] != 0)" if storage == BOOL else f"{pointer}[{index}]"
+        return self._decoded(storage, f"{pointer}[{index}]", 1)
 
     def _vector(self, storage: DType, address: str) -> str:
         value = f"{self.prelude.access('load', STORAGE_TYPES[storage], self.lanes)}({address}, n)"
-        return f"(CONVERT({value}, int{self.lanes}) != 0)" if storage == BOOL else value
+        if storage not in (FLOAT32, FLOAT64):
+            value = f"CONVERT({value}, uint{self.lanes})"
+        return self._decoded(storage, value, self.lanes)
+
+    def _decoded(self, storage: DType, code: str, lanes: int) -> str:
+        if storage in (BFLOAT16, FLOAT16):
+            return f"{codecs.sixteen_bit(self.prelude, 'decode', storage, lanes)}({code})"
+        return f"({code} != 0u)" if storage == BOOL else code
 
     def _index(self, number: int, position: str) -> str:
         name = self.kernel.operand_names[number][:-3]

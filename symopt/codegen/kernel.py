@@ -12,7 +12,8 @@ import numpy as np
 from symopt.codegen.body import Binding, Body, Place
 from symopt.codegen.dataflow import STAGE_STRIDE
 from symopt.codegen.target import Target
-from symopt.graph.node import BOOL, DType, Node, constant_value
+from symopt.graph.coding import BLOCK
+from symopt.graph.node import BOOL, INT32, DType, Node, constant_value
 from symopt.graph.tensor import Array
 
 # What may name something in source. Tensors' names never do.
@@ -44,7 +45,7 @@ class Kernel:
 
     @property
     def lanes(self) -> int:
-        return self.target.lanes
+        return BLOCK if any(each.blocks for each in self.body.operands) else self.target.lanes
 
     @cached_property
     def name(self) -> str:
@@ -76,7 +77,9 @@ class Kernel:
         return {
             position: constant_value(nodes[0])
             for position, nodes in enumerate(self._scalars)
-            if nodes[0].op == "const" and all(node is nodes[0] for node in nodes)
+            if nodes[0].op == "const"
+            and all(node is nodes[0] for node in nodes)
+            and label_of(nodes[0]) != "salt"
         }
 
     @cached_property
@@ -88,7 +91,7 @@ class Kernel:
             scalars[len(self._scalars)] = counts
         names = _distinct(f"h_{label_of(nodes[0]) or 'value'}" for nodes in scalars.values())
         return {
-            position: Field(name, np.dtype(np.int32) if nodes[0].dtype == BOOL else nodes[0].dtype, nodes)
+            position: Field(name, INT32 if nodes[0].dtype == BOOL else nodes[0].dtype, nodes)
             for (position, nodes), name in zip(scalars.items(), names, strict=True)
         }
 
@@ -172,7 +175,7 @@ def label_of(node: Node) -> str | None:
 def _role(place: Place) -> str:
     if place.kind in ("variable", "input"):
         return label_of(place.node) or place.kind
-    return place.kind
+    return f"{label_of(place.node) or 'block'}_scales" if place.kind == "scales" else place.kind
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

@@ -1,7 +1,5 @@
 """A program's source: for each kernel its tables, its chunk function and the schedule."""
 
-import numpy as np
-
 from symopt.codegen.chunk import ChunkFunction, block
 from symopt.codegen.kernel import Kernel
 from symopt.codegen.prelude import C_TYPES, Prelude
@@ -51,7 +49,8 @@ _CPU = (
 _GPU = (
     """\
   __local ulong shared[GROUP_SIZE];
-  for (long chunk = first_chunk + get_group_id(0); chunk < last_chunk; chunk += get_num_groups(0)) {{
+  const long groups = get_num_groups(0);
+  for (long chunk = first_chunk + get_group_id(0); chunk < last_chunk; chunk += groups) {{
 """
     + _FIND
     + """\
@@ -76,9 +75,8 @@ def program_source(kernels: list[Kernel], target: Target) -> str:
 def _kernel_source(kernel: Kernel, prelude: Prelude) -> str:
     name, gpu = kernel.name, kernel.target.kind == "gpu"
     columns = [f"{'ulong' if c in kernel.operand_names else 'long'} {c};" for c in kernel.columns]
-    types = C_TYPES | {np.dtype(np.int32): "int"}
     dtype = kernel.scalars_dtype
-    fields = [f"{types[dtype[field]]} {field};" for field in dtype.names or ()]
+    fields = [f"{C_TYPES[dtype[field]]} {field};" for field in dtype.names or ()]
     signature = (
         f"INLINE void {name}_chunk(\n"
         f"    __global const {name}_tensor *tensor, __global const {name}_scalars *scalars,\n"

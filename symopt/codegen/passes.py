@@ -16,6 +16,7 @@ from symopt.codegen.dataflow import (
     value_args,
 )
 from symopt.errors import GraphError
+from symopt.graph.coding import BLOCK, block_rows, is_blocked
 from symopt.graph.node import Node, Shape, Tier, is_flag, row_shape, unwrap
 from symopt.graph.step import Step
 
@@ -31,6 +32,7 @@ class Result(NamedTuple):
     value: Node
     conditions: tuple[Node, ...] = ()
     total: tuple[Node, int] | None = None  # for a term: its total, and its position there
+    key: tuple[Node, ...] = ()  # for stochastic rounding: the salt and the step
 
     @property
     def shape(self) -> Shape:
@@ -86,7 +88,7 @@ class Fusion:
         final = {
             new: self._store(variable, new)
             for variable, new in step.assignments.items()
-            if variable.tier is not Tier.HOST
+            if variable.tier is not Tier.HOST and new.args[1:] != (variable, variable)
         }
         wanted = [Result("output", node, node, _given(node)) for node in step.outputs if node.shape]
         wanted += [Result("readback", node, node, _given(node)) for node in readbacks]
@@ -103,15 +105,16 @@ class Fusion:
         self.passes.sort(key=lambda each: each.stage)
 
     def _store(self, variable: Node, assign: Node) -> Result:
+        key = assign.args[1].args[1:] if assign.args[1].op == "keyed" else ()
         if unwrap(assign.args[2]) is variable:
             conditions = self._conditions(assign, assign.args[0], assign.attr[1])
-            return Result("variable", variable, assign.args[1], conditions)
+            return Result("variable", variable, assign.args[1], conditions, key=key)
         # It follows another update of the same variable, so it stores wherever either one does.
         conditions, earlier = assign.attr[1], assign
         while (earlier := unwrap(earlier.args[2])) is not variable:
             conditions = tuple(c for c in conditions if c in earlier.attr[1])
         shared = tuple(c for c in conditions if c not in self.flow.rows)
-        return Result("variable", variable, assign, shared)
+        return Result("variable", variable, assign, shared, key=key)
 
     def _conditions(self, user: Node, gate: Node, parts: tuple[Node, ...]) -> tuple[Node, ...]:
         """The parts of a gate, unless only the whole of it is within reach of `user`."""
@@ -189,7 +192,7 @@ class Fusion:
                 each.temporaries.add(node)
             return each.operands_of(node)
 
-        roots = [node for result in each.results for node in (*result.conditions, result.value)]
+        roots = [node for r in each.results for node in (*r.conditions, r.value, *r.key)]
         each.nodes = postorder(roots, children if rows else each.operands_of)
         each.split = _split(each)
 
@@ -219,12 +222,15 @@ class Fusion:
         copied: dict[Node, None] = {}
         for reader in (each for each in self.passes if each.stage == last):
             for node, variable in reader.variables_read():
-                if variable in writers and (writers[variable] is not reader or variable is not node):
+                if variable in writers and (
+                    writers[variable] is not reader or variable is not node
+                ):
                     reader.snapshots.add(variable)
                     copied[variable] = None
         for variable in copied:
             result = Result("snapshot", variable, variable)
-            self.passes.append(Pass(-1, variable.shape, results=[result], nodes=[variable]))
+            self.passes.append(Pass(-1, variable.shape, results=[result]))
+            self._trace(self.passes[-1])
 
     def _writers(self) -> dict[Node, Pass]:
         return {r.node: each for each in self.passes for r in each.results if r.kind == "variable"}
@@ -243,11 +249,14 @@ def _split(each: Pass) -> int | None:
             fits = each.shape if node.op == "input" else row_shape(each.shape)
             if split not in (None, 1) or node.shape != fits:
                 raise GraphError(
-                    f"The sparse input {node.attr.name!r} can be used in its own shape, and reduced "
-                    "over whole rows or all of it, but not broadcast or reduced over fewer axes."
+                    f"The sparse input {node.attr.name!r} can be used in its own shape, and "
+                    "reduced over whole rows or all of it, but not broadcast or reduced over fewer axes."
                 )
             split = 1
-    if split is None and len(each.shape) > 1:
+    blocked = [n for n in (*each.nodes, *(r.node for r in each.results)) if is_blocked(n)]
+    if split is None and len(each.shape) > 1 and blocked and block_rows(each.shape)[1] % BLOCK:
+        split = 1
+    if split is None and len(each.shape) > 1 and not blocked:
         narrow = {node.shape for node in each.nodes if node.op in LOADED} - {each.shape}
         splits = range(1, len(each.shape))
         return next((k for k in splits if row_shape(each.shape, k) in narrow), None)

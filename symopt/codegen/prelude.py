@@ -3,11 +3,14 @@
 from string import Template
 
 from symopt.codegen.target import SLOT_SHIFT, Target
-from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT64, DType
+from symopt.graph.coding import BFLOAT16, EIGHT_BIT, FLOAT16
+from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from symopt.graph.operations import OPERATIONS
 
-C_TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "int", INT64: "long"}
+C_TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "int", INT32: "int", INT64: "long"}
 STORAGE_TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "uchar"}
+STORAGE_TYPES |= {BFLOAT16: "ushort", FLOAT16: "ushort", EIGHT_BIT: "uchar"}
+_SIZES = {name: dtype.itemsize for dtype, name in STORAGE_TYPES.items()}
 
 _HEADER = """\
 #pragma OPENCL FP_CONTRACT OFF
@@ -35,7 +38,7 @@ _HEADER = """\
                 rest ? i < (end) : (aligned) && i + (lanes) <= (end); i += (step))
 """
 
-# $T is a scalar type, $V its vector of $L lanes, and $M the integer vector of that size.
+# $T is a scalar type, $V its vector of $L = 2 * $H lanes, and $M the integers of that size.
 _TEMPLATES = {
     "load": """
 INLINE $V load_$V(__global const $T *p, int n) {
@@ -59,13 +62,11 @@ typedef $V __attribute__((aligned(1))) unaligned_$V;
 #define STORE_$V(p, x) vstore$L(x, 0, p)
 #endif""",
     "aligned": """
-#ifdef NATIVE
-typedef $V __attribute__((aligned(1))) aligned_$V;
-#else
-typedef $V aligned_$V;
-#endif
-#define LOAD_$V(p) (*(__global const aligned_$V *)(p))
-#define STORE_$V(p, x) (*(__global aligned_$V *)(p) = (x))""",
+#define LOAD_$V(p) (*(__global const $V *)(p))
+#define STORE_$V(p, x) (*(__global $V *)(p) = (x))""",
+    "halves": """
+#define LOAD_$V(p) ($V)(LOAD_$T$H(p), LOAD_$T$H((p) + $H))
+#define STORE_$V(p, x) (STORE_$T$H(p, (x).lo), STORE_$T$H((p) + $H, (x).hi))""",
     "sqrt": """
 INLINE $V sqrt_$V($V x) {
 #ifdef NATIVE
@@ -136,10 +137,18 @@ class Prelude:
 
     def access(self, verb: str, scalar: str, lanes: int) -> str:
         """`verb` is "load" or "store"."""
-        # A GPU moves 16 bytes at once only if it knows them to be aligned.
-        aligned = self.target.kind == "gpu" and lanes == self.target.lanes and scalar != "double"
-        self._instantiate("aligned" if aligned else "unaligned", scalar, lanes)
+        self._whole_vectors(scalar, lanes)
         return self._instantiate(verb, scalar, lanes)
+
+    def _whole_vectors(self, scalar: str, lanes: int) -> None:
+        """A GPU moves 16 bytes at once, and only if it knows them to be aligned."""
+        if self.target.kind == "cpu":
+            self._instantiate("unaligned", scalar, lanes)
+        elif lanes * _SIZES[scalar] <= 16:
+            self._instantiate("aligned", scalar, lanes)
+        else:
+            self._whole_vectors(scalar, lanes // 2)
+            self._instantiate("halves", scalar, lanes)
 
     def function(self, name: str, dtype: DType, lanes: int) -> str:
         scalar = C_TYPES[dtype]
@@ -161,7 +170,7 @@ class Prelude:
     def combine(self, op: str, dtype: DType, lanes: int) -> str:
         """A reduction's operation on two values."""
         vector = vector_type(C_TYPES[dtype], lanes)
-        value = OPERATIONS[op].c.format("a", "b")
+        value = "MAX(a, b)" if dtype == INT32 else OPERATIONS[op].c.format("a", "b")
         return self._one_line(f"{op}_{vector}", vector, f"{vector} a, {vector} b", value)
 
     def across_lanes(self, op: str, dtype: DType, lanes: int) -> str:
@@ -205,6 +214,7 @@ INLINE {scalar} {name}(__local ulong *memory, int team, {scalar} x) {{
             T=scalar,
             V=vector,
             L=lanes,
+            H=lanes // 2,
             F="" if wide else "f",
             M=vector_type("long" if wide else "int", lanes),
             MAX="LONG_MAX" if wide else "INT_MAX",
@@ -224,7 +234,8 @@ def _addressing(target: Target) -> str:
 /* A table entry is (the number of a buffer argument << {SLOT_SHIFT}) + an offset in bytes. */
 #define BUFFER_PARAMETERS{_wrapped([f", __global char *b{slot}" for slot in slots], 4)}
 #define BUFFERS{_wrapped([f", b{slot}" for slot in slots], 16)}
-#define ADDRESS(entry) (buffer((entry) >> {SLOT_SHIFT} BUFFERS) + ((entry) & ((1ul << {SLOT_SHIFT}) - 1)))
+#define OFFSET(entry) ((entry) & ((1ul << {SLOT_SHIFT}) - 1))
+#define ADDRESS(entry) (buffer((entry) >> {SLOT_SHIFT} BUFFERS) + OFFSET(entry))
 
 INLINE __global char *buffer(int slot BUFFER_PARAMETERS) {{
   switch (slot) {{{_wrapped([f" case {slot}: return b{slot};" for slot in slots[1:]], 4, "")}

@@ -70,7 +70,8 @@ class Program:
         counts = {
             variable.attr.owner: new.args[1]
             for variable, new in self.step.assignments.items()
-            if variable.dtype == INT64 and variable.attr.role == "step"
+            if variable.dtype == INT64
+            and variable.attr.role == "step"
             and new.args[1].tier is Tier.HOST
         }
         last = max((binding.stage for binding in bindings), default=0)

@@ -25,7 +25,10 @@ READBACKS = Region("readbacks")
 
 class Scratch:
     def __init__(
-        self, kernels: list[Kernel], term_of: dict[Node, tuple[Node, int]], readbacks: Iterable[Node]
+        self,
+        kernels: list[Kernel],
+        term_of: dict[Node, tuple[Node, int]],
+        readbacks: Iterable[Node],
     ) -> None:
         self.readbacks = {node: k * READBACK_BYTES for k, node in enumerate(readbacks)}
         self.sizes = {READBACKS: len(self.readbacks) * READBACK_BYTES, REDUCTIONS: 0}  # in bytes
@@ -60,6 +63,8 @@ class Scratch:
             return REDUCTIONS, self._offsets[place]
         if place.kind == "readback":
             return READBACKS, self.readbacks[place.node]
+        if place.kind == "scales":
+            return Region("variable", place.node), place.node.size
         return Region(place.kind, place.node), 0
 
     def _reserve(self, place: Place, size: int) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from symopt.graph.node import Node, constant_value
+from symopt.graph.coding import decode, encode, noise, stream_of
+from symopt.graph.node import TRANSPARENT, Node, constant_value
 from symopt.graph.operations import IDENTITIES, OPERATIONS
 from symopt.graph.sparse import SparseRows, densified, listed_mask, without_repeats
 from symopt.graph.step import Step
@@ -15,7 +16,7 @@ from symopt.graph.tensor import Array
 def evaluate(
     step: Step, read: Callable[[Node], Array], feeds: Mapping[Node, Any]
 ) -> tuple[dict[Node, Array], list[Array | None]]:
-    """The new value of each updated variable, and the outputs. Nothing is written."""
+    """The stored form of each updated variable, and the outputs. Nothing is written."""
     rounds = {
         node: without_repeats(rows)
         for node, rows in feeds.items()
@@ -45,7 +46,7 @@ def _evaluate_once(
     with np.errstate(all="ignore"):
         for node, finished in _with_last_uses(step.nodes):
             if node.op == "variable":
-                value: Any = read(node)
+                value: Any = decode(node, read(node))
             elif node.op in ("input", "listed"):
                 value = given.get(node.attr, 0)
                 if isinstance(value, SparseRows):
@@ -57,11 +58,21 @@ def _evaluate_once(
             values[node] = np.broadcast_to(np.asarray(value, node.dtype), node.shape)
             for arg in finished - wanted:
                 del values[arg]
-    updated = {variable: values[new].copy() for variable, new in step.assignments.items()}
+    updated = {v: _stored(v, new, values[new], read) for v, new in step.assignments.items()}
     outputs = [
-        values[node].copy() if needed_inputs(node) <= given.keys() else None for node in step.outputs
+        values[node].copy() if needed_inputs(node) <= given.keys() else None
+        for node in step.outputs
     ]
     return updated, outputs
+
+
+def _stored(variable: Node, assign: Node, value: Array, read: Callable[[Node], Array]) -> Array:
+    random = None
+    if assign.args[1].op == "keyed":
+        _, salt, draws = assign.args[1].args
+        key = (int(constant_value(salt)), int(read(draws)), stream_of(variable.attr.role))
+        random = noise(*key, variable.shape)
+    return np.array(encode(variable, value, random))
 
 
 def needed_inputs(node: Node) -> set[object]:
@@ -86,8 +97,10 @@ def _compute(node: Node, args: list[Any]) -> Any:
             return constant_value(node)
         case "hyper":
             return setting_value(node)
-        case "cast" | "carry" | "when":
+        case op if op == "cast" or op in TRANSPARENT:
             return args[0]
+        case "narrowed":
+            return args[0].astype(node.attr)
         case "reshape":
             return args[0].reshape(node.shape)
         case "call":

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from symopt.errors import GraphError, StructureError, near_matches
+from symopt.graph.coding import NARROW, encode
 from symopt.graph.functions import reshape
 from symopt.graph.node import (
     BOOL,
@@ -30,10 +31,13 @@ from symopt.graph.node import (
     unwrap,
 )
 from symopt.graph.settings import Assumption, Setting
+from symopt.graph.storage import Storage
 from symopt.graph.tensor import Array, Snapshots, Tensor, checked_dtype, checked_shape
 
 Per = Literal["element", "row", "tensor", "step"]
 Kind = Literal["signed", "square", "exact"]
+
+_DEFAULT_STORAGE = Storage()
 
 
 class Owner(Protocol):
@@ -58,6 +62,8 @@ class Graph:
         self._snapshots = Snapshots()
         self._stages: dict[tuple[str, str], Owner] = {}
         self._uncounted: dict[Node, dict[Node, Node]] = {}
+        self._storage: dict[Node, Storage] = {}  # by weight
+        self._companion_updates: dict[Node, Node] = {}  # by the update of their weight
 
     def variable(self, initial: ArrayLike, name: str | None = None) -> Node:
         """A persistent tensor that starts as a copy of `initial`."""
@@ -144,7 +150,9 @@ class Graph:
         name = self._state_name(owner, weight.name, slot)
         if name in self.variables:
             return self.variables[name]
-        storage = FLOAT64 if per == "step" else weight.precision
+        storage = (
+            FLOAT64 if per == "step" else self._storage_of(weight).for_state(weight, per, kind)
+        )
         tensor = Tensor(name, slot, storage, initial, None, weight, kind)
         return self._variable(tensor, shapes[per], on_host=per == "step")
 
@@ -182,9 +190,30 @@ class Graph:
         if where is not None:
             nodes[variable] = self.when(nodes[variable], where, like=weight)
         conditions = joint_conditions(nodes.values())
-        assignments = [self._assign(target, new, conditions) for target, new in nodes.items()]
+        if len(nodes) == 1 and nodes[variable] is variable:
+            return self._assign(variable, variable, conditions)
+        companion = self._companion(weight)
+        if companion is not None:
+            remainder = self._storage_of(weight).remainder(weight, cast(nodes[variable], FLOAT32))
+            nodes[self._companion_updates.get(unwrap(variable), companion)] = remainder
+        nodes = self._with_noise(weight, nodes, advance=unwrap(variable).op != "assign")
+        assignments = {
+            target: self._assign(target, new, conditions) for target, new in nodes.items()
+        }
+        first, *others = assignments.values()
+        if companion is not None:
+            self._companion_updates[first] = next(a for a in others if a.attr[0] is companion)
         self._uncounted.pop(weight, None)
-        return self.carry(assignments[0], assignments[1:])
+        return self.carry(first, others)
+
+    def store_as(self, weight: Node, storage: Storage) -> Node:
+        """Choose how `weight` and its state are kept. Rules should read what this returns."""
+        variable = self._target(weight)
+        self._storage[variable] = storage
+        companion = self._companion(variable)
+        if companion is None or weight is not variable:
+            return weight
+        return storage.refined(variable, companion)
 
     def when(self, value: Node, condition: Node, like: Node | None = None) -> Node:
         """`value`, on which updates act only where `condition`, a flag or a row mask, holds."""
@@ -263,7 +292,33 @@ class Graph:
         if tensor.snapshot is not None:
             self._snapshots.read_into(tensor.snapshot, array)
         elif tensor.fill:
-            array[...] = tensor.fill
+            array[...] = encode(variable, np.broadcast_to(np.float64(tensor.fill), variable.shape))
+
+    def _storage_of(self, variable: Node) -> Storage:
+        owner = variable.attr.owner
+        return self._storage.get(variable if owner is None else owner, _DEFAULT_STORAGE)
+
+    def _companion(self, weight: Node) -> Node | None:
+        wanted = self._storage[weight].companion(weight) if weight in self._storage else None
+        if wanted is None:
+            return None
+        name = self._state_name(Storage, weight.name, wanted[0])
+        if name in self.variables:
+            return self.variables[name]
+        return self._variable(Tensor(name, *wanted, owner=weight), weight.shape)
+
+    def _with_noise(
+        self, weight: Node, values: dict[Node, Node], advance: bool
+    ) -> dict[Node, Node]:
+        """Keys the values that round stochastically on a count of the updates of `weight`."""
+        storage = self._storage_of(weight)
+        noisy = [target for target in values if storage.is_stochastic(self._target(target))]
+        if not noisy:
+            return values
+        draws = self.counter(Storage, weight, "draws")
+        key = (self.label(storage.salt(weight), "salt"), draws)
+        keyed = {target: derive("keyed", (cast(values[target], FLOAT32), *key)) for target in noisy}
+        return values | keyed | ({draws: draws + 1} if advance else {})
 
     def _new_name(self, name: str | None, prefix: str) -> str:
         if name is None:
@@ -290,7 +345,7 @@ class Graph:
     def _leaf(
         self, op: str, tensor: Tensor, shape: Shape, tier: Tier, conditions: tuple[Node, ...] = ()
     ) -> Node:
-        dtype: DType = tensor.storage
+        dtype: DType = FLOAT32 if tensor.storage in NARROW else tensor.storage
         precision = FLOAT32 if dtype in (FLOAT32, BOOL) else FLOAT64
         return intern(self, op, (), tensor, shape, dtype, tier, precision, conditions)
 
@@ -310,12 +365,16 @@ class Graph:
         target = unwrap(as_node(node, self))
         if target.op == "assign":
             target = target.attr[0]
+        elif target.op == "refined":
+            target = target.args[1]
         if target.op != "variable":
             raise GraphError(f"{node!r} is not a variable: make one with graph.variable.")
         return target
 
     def _assign(self, previous: Node, value: Node, conditions: tuple[Node, ...]) -> Node:
         variable = self._target(previous)
+        if unwrap(previous).op == "refined":
+            previous = variable
         if not broadcasts_to(value.shape, variable.shape):
             raise GraphError(f"Cannot update {variable!r} with a value of shape {value.shape}.")
         if variable.dtype.kind != "f" and value.dtype != variable.dtype:

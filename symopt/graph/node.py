@@ -22,9 +22,13 @@ Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Node | float"
 
 BOOL: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+
+# Operations whose value is that of their first argument.
+TRANSPARENT = frozenset({"carry", "when", "keyed", "refined"})
 
 
 class Tier(IntEnum):
@@ -50,6 +54,9 @@ class Node:
     - `assign` (variable, conditions) with the arguments (gate, value, previous value)
     - `carry`: its first argument, and running it also runs the others
     - `when`: its first argument, with the second added to `conditions`
+    - `keyed`: its first argument, stored with the rounding noise of the other two (salt, step)
+    - `refined`: its first argument, standing for the narrow variable that is its second
+    - `narrowed` (a dtype): the nearest value that the dtype can hold
     """
 
     graph: Graph
@@ -79,6 +86,8 @@ class Node:
         node = unwrap(self)
         if node.op == "assign":
             node = node.attr[0]
+        elif node.op == "refined":
+            node = node.args[1]
         return str(node.attr.name) if node.op in ("variable", "input") else f"<{node.op}>"
 
     def __repr__(self) -> str:
@@ -175,7 +184,7 @@ def intern(
 def derive(op: str, args: tuple[Node, ...], attr: Hashable = None, **changes: Any) -> Node:
     """A node that is like its first argument, but for `changes`."""
     like = args[0]
-    traits = {
+    traits: dict[str, Any] = {
         "shape": like.shape,
         "dtype": like.dtype,
         "tier": like.tier,

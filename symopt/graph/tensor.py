@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -78,10 +79,10 @@ def checked_dtype(name: str, dtype: DTypeLike, shape: Shape) -> DType:
         raise GraphError(f"{name!r} has the unknown dtype {dtype!r}.") from None
     if given.kind == "i" and not shape:
         return INT64
-    for known in (FLOAT32, FLOAT64, BOOL):
-        if given.newbyteorder("=") == known:
+    for known in (FLOAT32, FLOAT64, np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), BOOL):
+        if known in (given, given.newbyteorder("=")):
             return known
     raise GraphError(
-        f"{name!r} has dtype {given}; tensors are float32, float64 or bool, and an integer scalar "
-        "is a counter."
+        f"{name!r} has dtype {given}; tensors are float32, float64, bfloat16, float16 or bool, "
+        "and an integer scalar is a counter."
     )

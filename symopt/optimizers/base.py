@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
+from symopt.graph.storage import ROUNDINGS, STATE_DTYPES
 from symopt.optimizers.component import Component
 from symopt.optimizers.declarations import Hyper, Option, tensor_name
 from symopt.optimizers.groups import Group, Groups
@@ -43,12 +44,17 @@ class Optimizer(Component):
     """Subclass it, declare `Hyper` and `Option` attributes, and implement `make`.
 
     Every optimizer also takes `maximize`, which negates gradients before anything else sees them,
-    and `step_variable`, an integer variable of the graph to use as the global step.
+    and `step_variable`, an integer variable of the graph to use as the global step. `state_dtype`
+    narrows its state, `rounding` says how a 16-bit weight keeps small updates, and `seed` keys the
+    noise of stochastic rounding.
     """
 
     lr = Hyper()
     maximize = Option(False)
     step_variable = Option(None, parse=tensor_name, per_weight=False)
+    state_dtype = Option("float32", choices=STATE_DTYPES)
+    rounding = Option("stochastic", choices=ROUNDINGS)
+    seed = Option(0, within="[0, 4294967295]")
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from symopt.errors import GraphError
 from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, Node, all_of, as_node, cast, is_flag, unwrap
+from symopt.graph.storage import Storage
 from symopt.optimizers.scope import Hypers, Scope, active_scope
 from symopt.optimizers.transform import Constraint, Regularizer, Transform, WeightTransform
 
@@ -32,12 +33,13 @@ def build_updates(
     token = active_scope.set(scope)
     try:
         hypers = {weight: scope.hypers(optimizer, weight) for weight in pairs}
-        live = {
-            weight: _prepare(weight, grad, hypers[weight])
+        stored = {
+            weight: _stored(weight, grad, hypers[weight])
             for weight, grad in pairs.items()
             if not hypers[weight].configured("frozen", False)
         }
-        users = _transform_users({weight: hypers[weight] for weight in live}, before)
+        live = {seen: _prepare(w, pairs[w], hypers[w]) for w, seen in stored.items()}
+        users = _transform_users({seen: hypers[w] for w, seen in stored.items()}, before)
         _refuse_split(scope, live, [optimizer, *users])
         flags = _transform(live, users, graph)
         updates = _apply_rule(optimizer, live, graph)
@@ -46,14 +48,20 @@ def build_updates(
         step = scope.global_step()
         advance = [graph.update(step, step + 1, where=all_of(graph, flags) if flags else None)]
         return [
-            graph.carry(updates[w] if w in updates else graph.update(w, w), advance) for w in pairs
+            graph.carry(updates[stored[w]] if w in stored else graph.update(w, w), advance)
+            for w in pairs
         ]
     finally:
         active_scope.reset(token)
 
 
+def _stored(weight: Node, grad: Node, h: Hypers) -> Node:
+    """The weight as rules see it. This runs before any stage makes state for it."""
+    listed = any(condition.op == "listed" for condition in grad.conditions)
+    return weight.graph.store_as(weight, Storage(h.state_dtype, h.rounding, h.seed, listed))
+
+
 def _prepare(weight: Node, grad: Node, h: Hypers) -> Node:
-    """Act on the base class's options for one weight, before any stage makes state for it."""
     if weight.precision == FLOAT64:
         grad = cast(grad, FLOAT64)
     return -grad if h.maximize else grad

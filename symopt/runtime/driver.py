@@ -90,7 +90,9 @@ def _platforms() -> dict[Any, list[Any]]:
             return {}
         devices = {platform: platform.get_devices() for platform in found}
     for device in (device for each in devices.values() for device in each):
-        if device.platform.version == _WHEEL and device.version.endswith("x86_64-unknown-linux-gnu-generic"):
+        if device.platform.version == _WHEEL and device.version.endswith(
+            "x86_64-unknown-linux-gnu-generic"
+        ):
             _name_the_processor(device)
     return devices
 

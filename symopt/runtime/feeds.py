@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from symopt.errors import InputError, near_matches
+from symopt.graph.coding import is_blocked
 from symopt.graph.node import Node
 from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step
@@ -75,7 +76,7 @@ def checked_feed(node: Node, value: Any) -> Any:
 
 def checked_array(node: Node, value: Any, shape: tuple[int, ...], convert: bool = False) -> Any:
     """Plain numbers and lists take the tensor's dtype; so do arrays, if `convert` is set."""
-    storage = node.attr.storage
+    storage = node.dtype if is_blocked(node) else node.attr.storage
     if is_device_array(value):
         array = value
         if not array.flags.c_contiguous:
@@ -134,7 +135,8 @@ def check_indices(node: Node, indices: Array) -> None:
     rows = node.shape[0]
     if indices.size and (indices.min() < 0 or indices.max() >= rows):
         position = tuple(np.argwhere((indices < 0) | (indices >= rows))[0].tolist())
+        place = position[0] if indices.ndim == 1 else position
         raise InputError(
-            f"Index {indices[position]} at position {position[0] if indices.ndim == 1 else position}"
-            f" is outside the {rows} rows of {node.name!r}."
+            f"Index {indices[position]} at position {place} is outside the {rows} rows of "
+            f"{node.name!r}."
         )

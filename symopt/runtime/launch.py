@@ -62,7 +62,9 @@ class OpenCLExecutable(Executable):
         self._scratch: dict[Region, Block] = dict(zip(sizes, scratch, strict=True))
         self._readbacks = np.zeros(sizes[READBACKS], np.uint8)
         readback = functools.partial(_readback, self._readbacks, self.program.scratch.readbacks)
-        self.tables = Tables(self.program, self._layout, self._table_memory(), self._store, readback)
+        self.tables = Tables(
+            self.program, self._layout, self._table_memory(), self._store, readback
+        )
         self._staged: list[Node] = []
         positions = {node.attr: k for k, node in enumerate(step.inputs)}
         self._output_needs = [[positions[t] for t in needed_inputs(node)] for node in step.outputs]
@@ -90,7 +92,10 @@ class OpenCLExecutable(Executable):
         built = cl.Kernel(build(queue.context, queue.device, self.program.source), kernel.name)
         layout, number = self._layout, kernel.number
         offsets = (layout.tensors[number], layout.scalars[number], layout.tickets[number])
-        arguments = [*(np.uint64(base + at) for at in offsets), *np.int32([rows.start, rows.stop])]
+        arguments = [
+            *(np.uint64(base + at) for at in offsets),
+            *map(np.int32, (rows.start, rows.stop)),
+        ]
         for position, argument in enumerate(arguments):
             built.set_arg(position, argument)
         chunks = sum(kernel.chunks(kernel.bindings[row]) for row in rows)

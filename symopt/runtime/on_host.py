@@ -53,7 +53,9 @@ class HostExecutable(OpenCLExecutable):
         self._fed: list[int] | None = None
         self._launches: dict[bool, list[Launch]] = {}
         self._fixed_bytes = self._bytes_for(0) if self._keys else self._bytes_for(None)
-        self._key_bytes = (self._bytes_for(1) - self._fixed_bytes) // len(self._keys) if self._keys else 0
+        self._key_bytes = (
+            (self._bytes_for(1) - self._fixed_bytes) // len(self._keys) if self._keys else 0
+        )
         self._launches_for(0)
 
     def run_at(self, addresses: list[int], others: Mapping[int, Any]) -> list[Any]:

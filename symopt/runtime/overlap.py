@@ -17,7 +17,11 @@ class Spans:
 
     def __init__(self, arrays: Mapping[Node, Any]) -> None:
         found = sorted(
-            ((*_span(array), node.index, node, array) for node, array in arrays.items() if node.size)
+            (
+                (*_span(array), node.index, node, array)
+                for node, array in arrays.items()
+                if node.size
+            )
         )
         self._entries = [(node, array) for *_, node, array in found]
         exact = object if found and found[0][0] < 0 else np.int64

@@ -20,7 +20,8 @@ _SCRIPT = """
 import random, sys
 from symopt.runtime.driver import platforms
 version, name, try_host = sys.argv[1:]
-device = next(d for p, ds in platforms().items() for d in ds if (p.version, d.name) == (version, name))
+devices = (each for found in platforms().values() for each in found)
+device = next(each for each in devices if (each.platform.version, each.name) == (version, name))
 import numpy as np, pyopencl as cl
 number = random.randrange(1 << 30)
 queue = cl.CommandQueue(cl.Context([device]))
@@ -56,7 +57,9 @@ def probe(device: Any, fresh: bool = False) -> Verdict:
     if not fresh and os.access(record, os.R_OK) and (said := record.read_text().split()):
         return Verdict(None, "reaches-host" in said)
     arguments = [device.platform.version, device.name, str(int(_may_reach_host(device)))]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
+    }
     try:
         child = subprocess.run(
             [sys.executable, "-c", _SCRIPT, *arguments],
@@ -82,7 +85,7 @@ def diagnose(platform: str, log: str) -> str:
     if "unknown target CPU" in log:
         return f"this build of PoCL is older than the processor: {INSTALL_POCL}"
     if platform == POCL and "failed to map segment" in log:
-        return "PoCL cannot run code from its cache folder: set POCL_CACHE_DIR to one that is not noexec"
+        return "PoCL's cache folder is on a noexec mount: set POCL_CACHE_DIR to another one"
     if platform == POCL and (shutil.which("ld") is None or "link" in log.lower()):
         return (
             "PoCL needs the linker `ld` on PATH and the C library's development files "
@@ -98,7 +101,9 @@ def _may_reach_host(device: Any) -> bool:
         return False
     if device.platform.name == POCL:
         return True
-    return not device.version.startswith("OpenCL 1.") and bool(device.svm_capabilities & _SYSTEM_SVM)
+    return not device.version.startswith("OpenCL 1.") and bool(
+        device.svm_capabilities & _SYSTEM_SVM
+    )
 
 
 def _cache_folder() -> Path:

@@ -9,15 +9,16 @@ from numpy.typing import ArrayLike
 
 from symopt.codegen.target import Target
 from symopt.errors import GraphError, InputError
+from symopt.graph.coding import decode, encode, stored_shape
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node, Tier
 from symopt.graph.step import select_step
 from symopt.graph.tensor import Array
 from symopt.runtime.devices import open_device
 from symopt.runtime.executable import Executable, ReferenceExecutable
+from symopt.runtime.feeds import checked_array, is_device_array, on_host
 from symopt.runtime.on_buffers import BufferExecutable
 from symopt.runtime.on_host import HostExecutable
-from symopt.runtime.feeds import checked_array, is_device_array, on_host
 from symopt.runtime.store import Store
 
 
@@ -67,15 +68,17 @@ class Runtime:
             return BufferExecutable(self, step)
 
     def read(self, variable: Node | str) -> Array:
-        """A copy of a variable, given by node or by name."""
+        """A copy of a variable, given by node or by name. Narrow state comes as float32."""
+        node = self.graph.lookup(variable)
         with self.lock:
-            return self.store.read(self.graph.lookup(variable))
+            stored = self.store.read(node)
+        return decode(node, stored) if node.attr.owner is not None else stored
 
     def write(self, variable: Node | str, value: ArrayLike) -> None:
         node = self.graph.lookup(variable)
         array = on_host(checked_array(node, value, node.shape, convert=True))
         with self.lock:
-            self.store.write(node, array)
+            self.store.write(node, encode(node, array))
 
     def attach(self, variable: Node | str, array: Any) -> None:
         """Make the caller's NumPy or pyopencl array the variable: steps update it in place."""
@@ -84,7 +87,8 @@ class Runtime:
             raise InputError(f"Cannot keep {node!r} in a {type(array).__name__}: pass an array.")
         if array.dtype != node.attr.storage:
             raise InputError(f"Cannot keep {node!r} in an array of dtype {array.dtype}.")
-        checked_array(node, array, node.shape)
+        if array.shape != stored_shape(node):
+            raise InputError(f"Cannot keep {node!r} in an array of shape {array.shape}.")
         with self.lock:
             self.store.attach(node, array)
 

@@ -89,13 +89,7 @@ def _leaf(each: HostInstruction, nodes: Sequence[Node], sources: Sources) -> Com
 
 
 def _operation(each: HostInstruction, values: list[Any]) -> Compute:
-    function: Callable[..., Any]
-    if each.op == "cast":
-        function = each.dtype.type
-    elif each.op in ("call", "check"):
-        function = _python_call(each.attr, keep=each.op == "check")  # type: ignore[arg-type]
-    else:
-        function = OPERATIONS[each.op].python or OPERATIONS[each.op].numpy
+    function = _function(each)
     match each.args:
         case (a,):
             return lambda: function(values[a])
@@ -103,6 +97,14 @@ def _operation(each: HostInstruction, values: list[Any]) -> Compute:
             return lambda: function(values[a], values[b])
     condition, if_true, if_false = each.args
     return lambda: function(values[condition], values[if_true], values[if_false])
+
+
+def _function(each: HostInstruction) -> Callable[..., Any]:
+    if each.op == "cast":
+        return each.dtype.type  # type: ignore[no-any-return]
+    if each.op in ("call", "check"):
+        return _python_call(each.attr, keep=each.op == "check")  # type: ignore[arg-type]
+    return OPERATIONS[each.op].python or OPERATIONS[each.op].numpy
 
 
 def _python_call(function: Callable[[Any], Any], keep: bool) -> Callable[[Any], Any]:

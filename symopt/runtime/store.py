@@ -1,11 +1,13 @@
 """The values of a graph's variables."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from symopt.errors import DeviceError
+from symopt.graph.coding import stored_shape
 from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, INT64, DType, Node, Tier
 from symopt.graph.tensor import Array
@@ -14,7 +16,10 @@ from symopt.runtime.memory import Block, HostMemory, Memory, view
 
 
 class Store:
-    """Variables get their memory when they are first needed, so a graph may still grow."""
+    """Variables get their memory when they are first needed, so a graph may still grow.
+
+    Values go in and out in their stored form.
+    """
 
     def __init__(self, graph: Graph, memory: Memory) -> None:
         self.graph = graph
@@ -69,7 +74,7 @@ class Store:
         if variable.tier is Tier.HOST:
             slot = self.slots[variable]
             return self.scalars[variable.dtype][slot : slot + 1].reshape(())
-        return view(self.blocks[variable], variable.shape, variable.attr.storage)
+        return view(self.blocks[variable], stored_shape(variable), variable.attr.storage)
 
     def read(self, variable: Node) -> Array:
         self.ensure([variable])
@@ -77,7 +82,7 @@ class Store:
             return self.view(variable).copy()
         if variable in self.staged:
             return np.array(on_host(self.staged[variable]), order="C")
-        array = np.empty(variable.shape, variable.attr.storage)
+        array = np.empty(stored_shape(variable), variable.attr.storage)
         self.memory.download(self.blocks[variable], array)
         return array
 
@@ -103,12 +108,12 @@ class Store:
     def _initialize(self, variable: Node, block: Block) -> None:
         tensor = variable.attr
         if isinstance(self.memory, HostMemory):
-            self.graph.write_initial(variable, view(block, variable.shape, tensor.storage))
+            self.graph.write_initial(variable, view(block, stored_shape(variable), tensor.storage))
         elif tensor.snapshot is not None or tensor.fill:
-            array = np.zeros(variable.shape, tensor.storage)
+            array = np.zeros(stored_shape(variable), tensor.storage)
             self.graph.write_initial(variable, array)
             self.memory.upload(block, array)
 
 
 def stored_bytes(tensor: Node) -> int:
-    return int(tensor.size * tensor.attr.storage.itemsize)
+    return int(math.prod(stored_shape(tensor)) * tensor.attr.storage.itemsize)

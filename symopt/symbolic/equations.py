@@ -10,7 +10,7 @@ from symopt.graph.node import Node, constant_value, reachable
 from symopt.symbolic import notation
 from symopt.symbolic.notation import Term
 
-_TRANSPARENT = ("cast", "carry", "when", "check")
+_TRANSPARENT = ("cast", "carry", "when", "check", "keyed")
 _IMPLIED = ("present", "listed")  # conditions that go without saying
 _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min"}
 _LONG, _TOO_LONG = 24, 120  # lengths at which a shared, and then any, expression gets a name

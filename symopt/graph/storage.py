@@ -1,0 +1,75 @@
+"""How a weight and its state are stored. No rule sees any of this."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+from typing import ClassVar
+
+from symopt.errors import GraphError
+from symopt.graph.coding import BFLOAT16, BLOCK, EIGHT_BIT, FLOAT16, NARROW, block_rows
+from symopt.graph.functions import equal, where
+from symopt.graph.node import FLOAT32, INT64, DType, Node, constant, derive
+
+STATE_DTYPES = ("float32", "bfloat16", "8bit")
+ROUNDINGS = ("stochastic", "kahan", "master", "nearest")
+
+# Smaller tensors hold too few bytes to matter, and are often the most sensitive.
+LEAST_NARROWED = 4096
+
+
+@dataclass(frozen=True)
+class Storage:
+    state_dtype: str = "float32"
+    rounding: str = "stochastic"  # of a 16-bit weight; narrow state always rounds stochastically
+    seed: int = 0
+    listed: bool = False  # whether steps touch some rows only
+
+    stage: ClassVar[str] = "storage"
+
+    def for_state(self, weight: Node, per: str, kind: str) -> DType:
+        if self.state_dtype != "float32" and weight.precision != FLOAT32:
+            raise GraphError(
+                f"state_dtype={self.state_dtype!r} needs weights of up to 32 bits, not {weight!r}."
+            )
+        exact = self.state_dtype == "float32" or per != "element" or kind == "exact"
+        if exact or weight.size < LEAST_NARROWED:
+            return weight.precision
+        # A block stays within a row, so short rows would spend more on scales than they save.
+        short = block_rows(weight.shape)[1] < BLOCK or (self.listed and weight.ndim == 1)
+        return EIGHT_BIT if self.state_dtype == "8bit" and not short else BFLOAT16
+
+    def companion(self, weight: Node) -> tuple[str, DType] | None:
+        """The slot and dtype of the state that holds what `weight` is too narrow for."""
+        if weight.attr.storage not in (BFLOAT16, FLOAT16):
+            return None
+        companions = {"master": ("master", FLOAT32), "kahan": ("compensation", BFLOAT16)}
+        return companions.get(self.rounding)
+
+    def refined(self, weight: Node, companion: Node) -> Node:
+        """The full value. A companion that does not fit the weight is stale or new, so ignored."""
+        if self.rounding == "master":
+            value = where(equal(_narrowed(companion, weight), weight), companion, weight)
+        else:
+            spacing = abs(weight) * 2**-7 + (2**-24 if weight.attr.storage == FLOAT16 else 0)
+            value = where(abs(companion) <= spacing, weight + companion, weight)
+        return derive("refined", (weight.graph.label(value, "full_weight"), weight))
+
+    def remainder(self, weight: Node, value: Node) -> Node:
+        """What the companion keeps when `weight` becomes `value`."""
+        return value if self.rounding == "master" else value - _narrowed(value, weight)
+
+    def is_stochastic(self, variable: Node) -> bool:
+        is_state = variable.attr.owner is not None
+        return variable.attr.storage in NARROW and (is_state or self.rounding == "stochastic")
+
+    def salt(self, weight: Node) -> Node:
+        return constant(
+            weight.graph,
+            zlib.crc32(f"{self.seed}/{weight.name}".encode(errors="backslashreplace")),
+            INT64,
+        )
+
+
+def _narrowed(value: Node, like: Node) -> Node:
+    return derive("narrowed", (value,), like.attr.storage)
