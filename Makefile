@@ -1,0 +1,44 @@
+# Each target creates the environment that it needs. PYTEST passes options: make test PYTEST="-k sparse"
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST ?= -n auto --maxprocesses 8
+BIN := $(VENV)/bin
+# Compiling all of torch and jax to bytecode would take longer than installing them.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
+
+.PHONY: demo test lint driver
+.NOTPARALLEL:
+
+demo: driver
+	$(BIN)/symopt demo
+
+test: $(VENV)/has-test driver
+	$(BIN)/python -m pytest $(PYTEST)
+
+lint: $(VENV)/has-test $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# PoCL's wheel is for x86-64 Linux and needs a linker. Where no device works, root gets the
+# distribution's packages; for anyone else the doctor prints the command that installs them.
+driver: $(VENV)/has-symopt
+	@$(BIN)/symopt doctor >/dev/null 2>&1 || { \
+	  if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+	    apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+	      apt-get install -y -qq --no-install-recommends pocl-opencl-icd gcc libc6-dev; \
+	  fi; \
+	  $(BIN)/symopt doctor; }
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("symopt needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-symopt: pyproject.toml | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/pip
+	$(INSTALL) ".[$*]"
+	@touch $@ $(VENV)/has-symopt
