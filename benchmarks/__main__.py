@@ -1,0 +1,102 @@
+"""Time symopt beside its peers and the memory limit, and write the tables of the docs."""
+
+import argparse
+import importlib.util
+import re
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import report, runner
+from benchmarks.results import Results, load_all
+from benchmarks.row import SYMOPT, Setup
+from benchmarks.suites import SUITES
+from symopt.errors import DeviceError
+from symopt.runtime.driver import available_cores
+
+_ROOT = Path(__file__).parent.parent
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default all that fit the device")
+    add("-k", default="", metavar="PATTERN", help="only rows whose name matches this expression")
+    add("--device", default="cpu", help="cpu, gpu or part of a name that `symopt doctor` lists")
+    add("--threads", type=int, default=available_cores(), help="cores for every contender")
+    add("--quick", action="store_true", help="small sizes, only to check that rows run")
+    add("--without", nargs="+", default=[], metavar="PEER", help="e.g. compile optax limit")
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="for results and pages; by default benchmarks/results and docs, or with --quick or "
+        "--without a folder in build/",
+    )
+    add("--list", action="store_true", help="print the rows, and run none")
+    add("--report", action="store_true", help="write the pages from saved results, and run no row")
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"no suite {', '.join(sorted(unknown))}: choose from {', '.join(SUITES)}")
+    if not 1 <= options.threads <= available_cores():
+        parser.error(f"--threads must be from 1 to {available_cores()}")
+    if options.out is None and (options.quick or options.without):
+        options.out = _ROOT / "build" / ("benchmarks-quick" if options.quick else "benchmarks")
+    saved, pages = options.out or _ROOT / "benchmarks" / "results", options.out or _ROOT / "docs"
+    try:
+        failures = 0 if options.report else _run(options, saved)
+    except (DeviceError, re.error, LookupError) as error:
+        parser.error(str(error))
+    if not options.list:
+        _publish(saved, pages)
+    return 1 if failures else 0
+
+
+def _run(options: argparse.Namespace, folder: Path) -> int:
+    """Returns the number of rows in which symopt failed. A missed target is only reported."""
+    runner.prepare(options.device, options.threads)
+    machine = runner.describe_machine(options.device, options.threads)
+    on_gpu = machine["kind"] == "gpu"
+    chosen = [
+        (suite, number, row)
+        for suite in options.suites or [name for name in SUITES if (name == "gpu") == on_gpu]
+        for number, row in enumerate(SUITES[suite].rows)
+        if re.search(options.k, f"{suite}/{row.name}", re.IGNORECASE)
+    ]
+    if not chosen:
+        raise LookupError(f"no row matches {options.k!r}; --list prints them")
+    if options.list:
+        print(*(f"{suite}/{row.name}" for suite, _, row in chosen), sep="\n")
+        return 0
+    runner.preload(on_gpu)
+    setup = Setup(options.device, options.threads, on_gpu, options.quick, tuple(options.without))
+    results, start = Results(machine), time.monotonic()
+    print(f"{len(chosen)} rows on {results.title}", flush=True)
+    for suite, number, row in chosen:
+        outcome = results.rows[f"{suite}/{row.name}"] = runner.measure(suite, number, setup)
+        results.save(folder)
+        print(f"{time.monotonic() - start:4.0f}s {suite}/{report.line(row, outcome)}", flush=True)
+    return sum(SYMOPT in outcome.missing for outcome in results.rows.values())
+
+
+def _publish(saved: Path, pages: Path) -> None:
+    everything = load_all(saved)
+    if not everything:
+        sys.exit(f"{saved} holds no results.")
+    report.write_pages(everything, pages)
+    if pages == _ROOT / "docs":
+        report.fill_markers(_ROOT / "README.md", "benchmarks", report.summary(everything))
+    if importlib.util.find_spec("matplotlib"):
+        from benchmarks.chart import draw
+
+        draw(everything[0], pages / "benchmarks.svg")
+    print(f"\n{report.summary(everything)}\n\nWrote {pages / report.PAGE}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,76 @@
+"""Running each row in a fresh process, with the same cores for every contender."""
+
+import importlib.metadata
+import multiprocessing
+import os
+import platform
+import sys
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from benchmarks.row import SYMOPT, Outcome, Setup
+from benchmarks.timing import reason
+
+T = TypeVar("T")
+
+_PACKAGES = ("torch", "optax", "jax", "deepspeed", "fbgemm-gpu-cpu", "bitsandbytes")
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "symopt-benchmarks")
+
+
+def prepare(device: str, threads: int) -> None:
+    """Sets what every later process inherits."""
+    if hasattr(os, "sched_setaffinity"):  # XLA has no other way to be told its cores
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    os.environ |= {"OMP_NUM_THREADS": str(threads), "SYMOPT_DEVICE": device}
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # DeepSpeed runs ninja
+    for name, value in {
+        "TORCHINDUCTOR_CACHE_DIR": str(_CACHE / "inductor"),
+        "JAX_COMPILATION_CACHE_DIR": str(_CACHE / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_PLATFORMS": "cpu",
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+    }.items():
+        os.environ.setdefault(name, value)
+
+
+def preload(on_gpu: bool) -> None:
+    """Imported once and then forked, which saves seconds a row. None of them starts a driver."""
+    peers = [] if on_gpu else ["optax", "deepspeed"]
+    multiprocessing.set_forkserver_preload(["benchmarks.suites", "torch._dynamo", *peers])
+
+
+def measure(suite: str, number: int, setup: Setup) -> Outcome:
+    try:
+        return in_fresh_process(_measure, suite, number, setup)
+    except Exception as error:  # a row that crashes must not cost the rows after it
+        return Outcome(missing={SYMOPT: reason(error)})
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _measure(suite: str, number: int, setup: Setup) -> Outcome:
+    from benchmarks.suites import SUITES
+
+    warnings.simplefilter("ignore")
+    with open(os.devnull, "w") as nowhere:  # some peers chat, from C too
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())
+    return SUITES[suite].rows[number].measure(setup)
+
+
+def describe_machine(device: str, threads: int) -> dict[str, Any]:
+    from symopt.runtime.devices import kind_of, open_device
+
+    opened = open_device(device, threads, None)
+    versions = {"Python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    kind = kind_of(opened.queue.device)
+    return {"device": opened.name, "kind": kind, "threads": threads, "versions": versions}
