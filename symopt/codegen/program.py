@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from symopt.codegen.body import Binding, Body, Place, extract, fold
-from symopt.codegen.cost import Cost, kernel_cost
+from symopt.codegen.cost import Cost, Rows, kernel_costs, program_cost
 from symopt.codegen.host import HostProgram
 from symopt.codegen.kernel import Kernel
 from symopt.codegen.opencl import program_source
@@ -18,6 +21,9 @@ from symopt.errors import DeviceError
 from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, INT64, Node, Tier
 from symopt.graph.step import Step, select_step
+
+if TYPE_CHECKING:
+    from symopt.explain import Explanation
 
 
 def lower(
@@ -43,7 +49,11 @@ class Program:
         passes += [fold(node, fusion.flow.ready[node] - 1) for node in fusion.folds]
         self._note_counts([binding for _, binding in passes])
         self.kernels = _batch(passes, target)
-        self.scratch = Scratch(self.kernels, fusion.term_of, self.host.readbacks)
+        self.scratch = Scratch(self.kernels, fusion.term_of, self.host.readbacks, fusion.exchanges)
+        # By the stage that needs them: the host gets these from other processes before it starts.
+        self.exchanges: dict[int, list[Node]] = {}
+        for node in fusion.exchanges:
+            self.exchanges.setdefault(fusion.flow.ready[node], []).append(node)
         for kernel in self.kernels:
             fields = [field.nodes for field in kernel.fields.values()]
             self.host.add_scalars(kernel.number, zip(*fields, strict=True))
@@ -61,9 +71,25 @@ class Program:
         """What one step does, with every row of each sparse gradient listed once."""
         return self.cost_for(None)
 
-    def cost_for(self, rows: int | None) -> Cost:
+    def cost_for(self, rows: Rows) -> Cost:
         """What one step does when each sparse gradient lists this many different rows."""
-        return sum((kernel_cost(kernel, rows) for kernel in self.kernels), Cost())
+        return program_cost(self, rows)
+
+    def kernel_costs(self, rows: Rows = None) -> dict[str, Cost]:
+        """The cost of each kernel, by name."""
+        return kernel_costs(self, rows)
+
+    def explain(self, rows: Rows = None) -> Explanation:
+        """The equations, kernels and costs: text when printed, and a drawing too in a notebook."""
+        from symopt.explain import Explanation
+
+        return Explanation(self, rows)
+
+    def export(self, folder: str | PathLike[str], *, check_steps: int = 3) -> Path:
+        """Write the kernels, a manifest and a C library. `make check` there runs `check_steps`."""
+        from symopt.export import export
+
+        return export(self, folder, check_steps)
 
     def _note_counts(self, bindings: list[Binding]) -> None:
         """A weight's count goes to the device beside the corrections that come from it."""

@@ -13,10 +13,11 @@ from symopt.graph.evaluate import evaluate
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
 from symopt.graph.step import Step
-from symopt.runtime.feeds import checked_feed, feed_on_host, in_order
+from symopt.runtime.feeds import check_indices, checked_feed, feed_on_host, in_order
 from symopt.runtime.overlap import Spans
 
 if TYPE_CHECKING:
+    from symopt.runtime.profile import Profile
     from symopt.runtime.runtime import Runtime
 
 
@@ -30,6 +31,7 @@ class Executable(ABC):
         self._structure_revision = Setting.structure_revision
         self._store_revision = -1
         self._written = Spans({})
+        self._batch_size = 0
 
     @cached_property
     def program(self) -> Program:
@@ -52,13 +54,27 @@ class Executable(ABC):
         self.runtime.device.check_process()
         with self.runtime.lock:
             self._check_ready()
+            if self.step.batch_axes and (size := self.step.batch_size(values)) != self._batch_size:
+                self._resize(size)
             return self._run(values)
+
+    def profile(self, feeds: Mapping[Any, Any] | None = None, *, steps: int = 5) -> Profile:
+        """Take `steps` real steps, and give each kernel's time and share of measured bandwidth."""
+        from symopt.runtime.profile import profile
+
+        return profile(self, {} if feeds is None else feeds, steps)
 
     @abstractmethod
     def _run(self, values: list[Any]) -> list[Any]: ...
 
+    def _resize(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+
     def _checked(self, node: Node, value: Any) -> Any:
-        checked = checked_feed(node, value)
+        checked = checked_feed(node, value, self._batch_size)
+        if checked is not None and node in self.step.index_limits:
+            limit, counted = self.step.index_limits[node]
+            check_indices(checked, limit, f"{counted}, in {node.name!r}")
         if self._written:
             self._written.refuse_overlap(node, checked)
         return checked
