@@ -50,6 +50,7 @@ def open_device(choice: Any, threads: int | None, target: Target | str | None) -
         device, verdict = queue.device, _verdict(queue.device)
         if verdict.fault:
             raise DeviceError(f"{describe(device)} does not work: {verdict.fault}")
+    _check_answers(device)
     fitted = _target(device, verdict, target)
     on_host = fitted.addressing == "host"
     return Device(
@@ -137,28 +138,28 @@ def _calling_thread_sibling(device: Any) -> Any:
 def _context(device: Any) -> Any:
     import pyopencl as cl
 
-    return cl.Context([device])
+    with driver.keeping_signal_handlers():
+        return cl.Context([device])
 
 
 def _queue(device: Any) -> Any:
     import pyopencl as cl
 
-    queue = cl.CommandQueue(_context(device))
-    if _pocl_version(device):
-        # If other code started PoCL and then forked, its threads are gone and a wait never ends.
-        marker, deadline = cl.enqueue_marker(queue), time.monotonic() + _SECONDS_TO_ANSWER
-        while marker.command_execution_status > cl.command_execution_status.COMPLETE:
-            if time.monotonic() > deadline and _is_alone():
-                raise driver.forked_error()
-            time.sleep(1e-4)
-    return queue
+    return cl.CommandQueue(_context(device))
 
 
-def _is_alone() -> bool:
-    """Whether no thread but Python's own exists, so that no driver thread can be merely busy."""
-    return sys.platform == "linux" and len(os.listdir("/proc/self/task")) <= len(
-        sys._current_frames()
-    )
+@functools.cache
+def _check_answers(device: Any) -> None:
+    """If other code started PoCL and then forked, its threads are gone and a wait never ends."""
+    import pyopencl as cl
+
+    if not _pocl_version(device) or not driver.may_be_forked():
+        return
+    marker, deadline = cl.enqueue_marker(_queue(device)), time.monotonic() + _SECONDS_TO_ANSWER
+    while marker.command_execution_status > cl.command_execution_status.COMPLETE:
+        if time.monotonic() > deadline:
+            raise driver.forked_error()
+        time.sleep(1e-4)
 
 
 def _checked_queue(queue: Any) -> Any:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import os
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,9 @@ POCL = "Portable Computing Language"
 # The one binary that PyPI offers, and where its devices keep a pointer to their processor's name.
 _WHEEL = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
 _WHEEL_PROCESSOR_FIELD = 640
+
+_SIGACTION_BYTES = 512  # room for any system's `struct sigaction`
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
 _start_lock = threading.Lock()
 _started_in: list[int] = []  # the process that started the drivers
@@ -71,19 +75,38 @@ def _temporarily(settings: dict[str, str]) -> Iterator[None]:
             del os.environ[name]
 
 
+@contextmanager
+def keeping_signal_handlers() -> Iterator[None]:
+    """Drivers bring LLVM, which takes over signals as it starts or first builds.
+
+    It would swallow the SIGUSR1 by which a cluster asks a job to save its work.
+    """
+    saved = {}
+    for number in range(1, 32) if os.name == "posix" else ():
+        action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+        ctypes.CDLL(None).sigaction(number, None, action)
+        saved[number] = action, signal.getsignal(number)
+    try:
+        yield
+    finally:
+        for number, (action, handler) in saved.items():
+            if signal.getsignal(number) is handler:  # or another thread has just set its own
+                ctypes.CDLL(None).sigaction(number, action, None)
+
+
 def platforms() -> dict[Any, list[Any]]:
     """Each installed platform, with its devices."""
     check_process()
+    _started_in[:] = [os.getpid()]  # first, or a child forked by another thread would wait below
     with _start_lock:
         return _platforms()
 
 
 @functools.cache
 def _platforms() -> dict[Any, list[Any]]:
-    with _temporarily(driver_environment()):
+    with _temporarily(driver_environment()), keeping_signal_handlers():
         import pyopencl as cl
 
-        _started_in.append(os.getpid())
         try:
             found = cl.get_platforms()
         except cl.Error:  # how the loader says that there are none
@@ -113,6 +136,15 @@ def _name_the_processor(device: Any) -> None:
 def check_process() -> None:
     if _started_in and _started_in[0] != os.getpid():
         raise forked_error()
+
+
+def may_be_forked() -> bool:
+    """Whether this process is a copy of its parent. Only Linux tells."""
+    status = Path("/proc/self/stat")
+    if not status.exists():
+        return True
+    flags = status.read_bytes().rpartition(b")")[2].split()[6]
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
 
 
 def forked_error() -> DeviceError:

@@ -24,14 +24,15 @@ devices = (each for found in platforms().values() for each in found)
 device = next(each for each in devices if (each.platform.version, each.name) == (version, name))
 import numpy as np, pyopencl as cl
 number = random.randrange(1 << 30)
-queue = cl.CommandQueue(cl.Context([device]))
-kernel = cl.Program(queue.context, '''
+context = cl.Context([device])  # held, since Intel's queues do not keep theirs alive
+queue = cl.CommandQueue(context)
+kernel = cl.Program(context, '''
 __kernel void probe(__global int *out, ulong host) {
   out[0] = %d;
   if (host) *(__global int *)host += out[0];
 }''' % number).build().probe
 out, host = np.zeros(1, np.int32), np.ones(1, np.int32)
-buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4)
+buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)
 for address in [0, host.ctypes.data][: 1 + int(try_host)]:
     kernel(queue, (1,), (1,), buffer, np.uint64(address))
     cl.enqueue_copy(queue, out, buffer)
@@ -58,11 +59,11 @@ def probe(device: Any, fresh: bool = False) -> Verdict:
         return Verdict(None, "reaches-host" in said)
     arguments = [device.platform.version, device.name, str(int(_may_reach_host(device)))]
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
+        "PYTHONPATH": os.pathsep.join(map(str, [*sys.path, Path(__file__).parents[2]]))
     }
     try:
         child = subprocess.run(
-            [sys.executable, "-c", _SCRIPT, *arguments],
+            [sys.executable, "-P", "-c", _SCRIPT, *arguments],
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
