@@ -1,4 +1,8 @@
 import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +21,13 @@ settings.load_profile("symopt")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device that runs the GPU schedule")
+    parser.addoption("--effort", type=int, default=1, help="multiplies the random and long runs")
+    parser.addoption("--update-golden", action="store_true", help="rewrite the golden kernels")
+
+
+@pytest.fixture(scope="session")
+def effort(request):
+    return request.config.getoption("--effort")
 
 
 @pytest.fixture(scope="session")
@@ -53,3 +64,22 @@ def require():
             (pytest.fail if os.environ.get("SYMOPT_TEST_ALL") else pytest.skip)(reason)
 
     return check
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs a script in a new process and returns its output. A variable set to None is unset."""
+
+    def run(script, *arguments, under=(), **variables):
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | variables
+        child = subprocess.run(
+            [*under, sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)],
+            env={name: str(value) for name, value in environment.items() if value is not None},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert child.returncode == 0, child.stdout + child.stderr
+        return child.stdout
+
+    return run

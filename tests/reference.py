@@ -45,3 +45,44 @@ def assert_matches_evaluator(
         for name in graph.variables:
             close(runtime.read(name), reference.read(name), name)
     return step
+
+
+def assert_rounds_alike(actual, expected, storage, what="", same_noise=True):
+    """Values a last bit apart may round to neighbouring narrow codes, but few of them do."""
+    assert (actual is None) == (expected is None), what
+    if expected is None:
+        return
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    error = 1e-4 * np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    spacing = {"uint8": 0.3, "bfloat16": 2**-7, "float16": 2**-10}.get(storage.name, 0)
+    np.testing.assert_allclose(actual, expected, spacing, error, err_msg=what)
+    differing = ~np.isclose(actual, expected, 0, error, equal_nan=True)
+    assert not same_noise or differing.sum() <= 2 + differing.size // 50, what
+
+
+def assert_each_step_matches_evaluator(graph, updates, outputs, feeds, **backend):
+    """For any mix of dtypes. Each step starts from the evaluator's state, so errors do not add."""
+    runtime, reference = so.Runtime(graph, **backend), so.Runtime(graph, "numpy")
+    step, expected = runtime.compile(updates, outputs), reference.compile(updates, outputs)
+    for fed in feeds:
+        results = zip(outputs, step.execute(fed), expected.execute(fed), strict=True)
+        for position, (node, actual, wanted) in enumerate(results):
+            assert_rounds_alike(actual, wanted, node.dtype, f"output {position}")
+        assert_same_state(runtime, reference)
+        for variable in graph.variables.values():
+            runtime.store.write(variable, reference.store.read(variable))
+
+
+def assert_same_state(runtime, reference, same_noise=True):
+    for name, variable in reference.graph.variables.items():
+        actual, expected = runtime.read(name), reference.read(name)
+        if variable.attr.role == "compensation":  # it jumps where its weight rounds the other way
+            weight = variable.attr.owner.name
+            actual, expected = actual + runtime.read(weight), expected + reference.read(weight)
+        assert_rounds_alike(actual, expected, variable.attr.storage, name, same_noise)
+
+
+def state_of(runtime):
+    """Every variable, bit for bit."""
+    return {name: runtime.read(name).tobytes() for name in runtime.graph.variables}
