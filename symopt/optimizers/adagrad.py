@@ -3,8 +3,9 @@
 import math
 
 from symopt.errors import GraphError, near_matches
-from symopt.graph.functions import expm1, floor, maximum, reshape, sqrt, where
+from symopt.graph.functions import expm1, floor, maximum, sqrt, where
 from symopt.graph.graph import Graph
+from symopt.graph.layout import reshape
 from symopt.graph.node import Node, cast, row_shape
 from symopt.graph.reductions import row_mean
 from symopt.optimizers.base import Optimizer
@@ -78,6 +79,11 @@ class RowWiseAdagrad(Optimizer):
         # An untouched row's rate could overflow, and turn its zero gradient into NaN.
         rate = graph.label(where(state[s] <= 0, 0, h.lr / (sqrt(state[s]) + h.eps)), "row_rate")
         return graph.update(weight, weight - rate * g, state)
+
+    def _add_named_tensors(self, weight: Node, graph: Graph) -> None:
+        super()._add_named_tensors(weight, graph)
+        if self.counter is not None:
+            graph.input(row_shape(weight.shape), name=self.counter)
 
     def _counter(
         self, weight: Node, h: Hypers, graph: Graph

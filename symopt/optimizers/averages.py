@@ -1,7 +1,7 @@
 """Averages of the weights, and how they stand in for the weights during evaluation."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from symopt.errors import GraphError, SettingError
 from symopt.graph.functions import equal, floor, minimum, where
@@ -26,16 +26,23 @@ class Holder(Protocol):
 
 
 class Applied:
-    """Restores the weights at the end of a `with` block."""
+    """At the end of a `with` block, brings back the weights, or an outer block's averages."""
 
-    def __init__(self, target: Holder) -> None:
-        self._target = target
+    _open: ClassVar[list["Applied"]] = []
+
+    def __init__(self, target: Holder, averages: Mapping[Node, Node]) -> None:
+        self._target, self._averages = target, averages
 
     def __enter__(self) -> None:
-        pass
+        self._open.append(self)
 
     def __exit__(self, *exception: object) -> None:
-        self._target.restore()
+        self._open.remove(self)
+        outer = [block for block in self._open if block._target is self._target]
+        if outer:
+            self._target.substitute(outer[-1]._averages)
+        else:
+            self._target.restore()
 
 
 class Averaging:
@@ -58,7 +65,7 @@ class Averaging:
         if not averages:
             raise GraphError(f"This {type(self).__name__} follows no weight of that graph.")
         target.substitute(averages)
-        return Applied(target)
+        return Applied(target, averages)
 
     def restore(self, target: Holder) -> None:
         """Put back the weights that `apply` replaced, bit for bit."""

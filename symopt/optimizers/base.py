@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from symopt.errors import GraphError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.graph.storage import ROUNDINGS, STATE_DTYPES
@@ -19,6 +20,21 @@ if TYPE_CHECKING:
     from symopt.symbolic.equations import Equations
 
 
+Variables = Node | str | Iterable[Node | str]
+
+
+class Updates(list[Node]):
+    """The new weights. `pairs` has each weight with its gradient, as it is before transforms."""
+
+    def __init__(self, updates: Iterable[Node], pairs: Iterable[tuple[Node, Node]]) -> None:
+        super().__init__(updates)
+        self.pairs = list(pairs)
+
+
+def _looked_up(variables: Variables, graph: Graph) -> list[Node]:
+    return list(map(graph.lookup, [variables] if isinstance(variables, Node | str) else variables))
+
+
 def _in_pipeline(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     """A call from outside runs the whole pipeline, whose own call then reaches `method`."""
 
@@ -26,15 +42,20 @@ def _in_pipeline(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         scope = active_scope.get()
         return scope is not None and scope.optimizer is optimizer
 
+    def build(optimizer: Optimizer, weights: Any, grads: Any, graph: Graph) -> list[Node]:
+        updates = optimizer._build(weights, grads, graph)
+        graph.optimizers[optimizer] = None
+        return updates
+
     def make(self: Optimizer, weight: Node, grad: Node, graph: Graph) -> Any:
         if is_inside(self):
             return method(self, weight, grad, graph)
-        return self._build([weight], [grad], graph)[0]
+        return build(self, [weight], [grad], graph)[0]
 
     def make_multiple(self: Optimizer, weights: Any, grads: Any, graph: Graph) -> Any:
         if is_inside(self):
             return method(self, weights, grads, graph)
-        return self._build(weights, grads, graph)
+        return build(self, weights, grads, graph)
 
     wrappers: dict[str, Callable[..., Any]] = {"make": make, "make_multiple": make_multiple}
     return functools.wraps(method)(wrappers[name])
@@ -76,6 +97,25 @@ class Optimizer(Component):
         """`make` for many weights. Override it for a rule in which tensors interact."""
         return [self.make(weight, grad, graph) for weight, grad in zip(weights, grads, strict=True)]
 
+    def minimize(
+        self, loss: Node, variables: Variables | None = None, exclude: Variables = ()
+    ) -> Updates:
+        """Add the gradients of the scalar `loss` to its graph, and the updates that follow them.
+
+        `variables` are those to train, by default all that `loss` has a gradient by, and `exclude`
+        those to leave out. Both take nodes or names.
+        """
+        from symopt.symbolic.autodiff import grad, trainable
+
+        reached, graph = trainable(loss), loss.graph
+        chosen = reached if variables is None else _looked_up(variables, graph)
+        left_out = set(_looked_up(exclude, graph))
+        weights = [weight for weight in dict.fromkeys(chosen) if weight not in left_out]
+        if not weights:
+            raise GraphError(f"There is no variable to train for the loss {loss!r}.")
+        grads = grad(loss, weights)
+        return Updates(self.make_multiple(weights, grads, graph), zip(weights, grads, strict=True))
+
     def _build(self, weights: Iterable[Node], grads: Iterable[Node], graph: Graph) -> list[Node]:
         return build_updates(self, weights, grads, graph)
 
@@ -87,7 +127,7 @@ class Optimizer(Component):
         """What `configure` has returned, oldest first."""
         return Groups(self)
 
-    def configure(self, weights: Node | str | Iterable[Node | str], /, **values: Any) -> Group:
+    def configure(self, weights: Variables, /, **values: Any) -> Group:
         """Give some weights, by node or name, values of their own. Later calls take precedence.
 
         `values` are the optimizer's hyperparameters and options, and `lr_mult`, `decay_mult`,
@@ -122,10 +162,14 @@ class Optimizer(Component):
         from symopt.symbolic.equations import Equations
 
         graph = Graph()
+        weight, grad = graph.zeros((2, 3), name="<weight>"), graph.input((2, 3), name="<grad>")
+        self._add_named_tensors(weight, graph)
+        return Equations([self.make(weight, grad, graph)])
+
+    def _add_named_tensors(self, weight: Node, graph: Graph) -> None:
+        """Stand-ins, in the graph of `equations`, for the user's tensors that options name."""
         if self.step_variable is not None:
             graph.variable(0, name=self.step_variable)
-        weight, grad = graph.zeros((2, 3), name="<weight>"), graph.input((2, 3), name="<grad>")
-        return Equations([self.make(weight, grad, graph)])
 
     def _repr_latex_(self) -> str:
         return self.equations()._repr_latex_()

@@ -42,6 +42,9 @@ class Chain(Optimizer):
         after = [stage for stage in self.stages if isinstance(stage, WeightTransform)]
         return build_updates(self.optimizer, weights, grads, graph, before, after)
 
+    def _add_named_tensors(self, weight: Node, graph: Graph) -> None:
+        self.optimizer._add_named_tensors(weight, graph)
+
     @property
     def stage(self) -> str:
         return self.optimizer.stage

@@ -1,8 +1,9 @@
 """Optimizers as JSON data: written, created anew, or loaded into one that exists."""
 
 import dataclasses
+import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,14 +19,20 @@ _T = TypeVar("_T")
 _NOTHING: Any = object()
 _STRUCTURE = ("type", "definition", "groups", "shared")
 
+MOST_VALUES, DEEPEST = 1_000_000, 100
+
 
 def create(config: str | Mapping[str, Any], /, **values: Any) -> Any:
     """An optimizer or transform, by name in any letter case or from what `config()` returned.
 
-    `values` are keyword arguments for it, or for a chain's optimizer, and take precedence over the config's.
+    `values` are keyword arguments for it, or for a chain's optimizer, and take precedence.
     """
     if isinstance(config, str):
-        return find_class(config, Component)(**values)
+        try:
+            return find_class(config, Component)(**values)
+        except TypeError as error:
+            raise SettingError(str(error)) from None
+    _check_size(config)
     if _class_of(config) is Chain:
         stages = [
             {**stage, **values} if issubclass(_class_of(stage), Optimizer) else stage
@@ -42,13 +49,33 @@ def write_config(component: Component) -> dict[str, Any]:
     # A transform that several groups share must stay one: it may take a norm over them all.
     counting = _Writer()
     counting.component(component)
-    return _Writer([used for used, uses in counting.uses.items() if uses > 1]).component(component)
+    shared = [used for used, uses in counting.uses.items() if uses > 1]
+    config = _Writer(shared).component(component)
+    _check_size(config)  # what is written can be read
+    return config
 
 
 def prepare_config(optimizer: Optimizer, config: Mapping[str, Any]) -> Callable[[], None]:
+    _check_size(config)
     reader = _Reader()
     reader.load(optimizer, config)
     return reader.commit
+
+
+def _check_size(config: object) -> None:
+    """Counts a part each time that it is used, so that cycles and YAML's aliases end here too."""
+    level: list[Any] = [config]
+    count = 0
+    for _ in range(DEEPEST):
+        parts = [part.values() if isinstance(part, Mapping) else part for part in level]
+        parts = [part for part in parts if isinstance(part, list | tuple | ValuesView)]
+        count += sum(map(len, parts))
+        if count > MOST_VALUES:
+            raise SettingError(f"A config may hold at most {MOST_VALUES:,} values.")
+        level = [item for part in parts for item in part]
+        if not level:
+            return
+    raise SettingError(f"A config may nest at most {DEEPEST} levels deep.")
 
 
 def find_class(name: object, base: type[_T]) -> type[_T]:
@@ -79,6 +106,10 @@ def _class_of(config: object) -> type[Component]:
     if not isinstance(config, Mapping) or "type" not in config:
         raise SettingError(f"A config is a mapping with a 'type', not {config!r:.80}.")
     return find_class(config["type"], Component)
+
+
+def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name not in _STRUCTURE}
 
 
 def _list(label: str, value: object) -> list[Any]:
@@ -160,7 +191,7 @@ class _Reader:
     def _new(self, cls: type[Component], config: Mapping[str, Any]) -> Component:
         if cls is Chain:
             return Chain(*self.value("stages", self._stages(config), _NOTHING))
-        values = self.values(config, {})
+        values = self.values(_settings(config), {})
         definition = self.values(config.get("definition", {}), {})
         try:
             if "hyper" in definition:
@@ -190,7 +221,7 @@ class _Reader:
             raise SettingError(f"The config is that of a {name} with other equations.")
         if isinstance(config.get("shared"), int):
             self._shared[config["shared"]] = component
-        values = component.parsed(self.values(config, component.values()))
+        values = component.parsed(self.values(_settings(config), component.values()))
         self._changes.append(partial(component.set, **values))
         self._load_groups(component, config)
 
@@ -237,7 +268,6 @@ class _Reader:
         return {
             name: self.value(name, value, current.get(name, _NOTHING))
             for name, value in config.items()
-            if name not in _STRUCTURE
         }
 
     def value(self, name: str, data: Any, current: Any) -> Any:
@@ -250,7 +280,8 @@ class _Reader:
         if "type" in data:
             return self.component(data, current)
         if "python" in data:
-            if current is _NOTHING:
+            written = _Writer().value(current)
+            if current is _NOTHING or not (isinstance(written, dict) and "python" in written):
                 raise SettingError(
                     f"{name} was the Python object {data['python']!r}, which a config cannot "
                     "hold. Pass it again."
@@ -263,8 +294,12 @@ class _Reader:
         if "state" in data or "schedule" in data:
             cls: type = State if "state" in data else find_class(data["schedule"], Schedule)
             fields = data.get("state") or {k: v for k, v in data.items() if k != "schedule"}
+            values = self.values(fields, vars(current) if type(current) is cls else {})
+            known = inspect.signature(cls).parameters
+            for key in values.keys() - known.keys():
+                raise SettingError(f"{cls.__name__} has no {key!r}. {near_matches(key, known)}")
             try:
-                return cls(**self.values(fields, vars(current) if type(current) is cls else {}))
+                return cls(**values)
             except TypeError as error:
                 raise SettingError(f"The config of {name} is wrong: {error}") from None
         raise SettingError(f"{name} in a config has no 'type': {data!r:.80}.")

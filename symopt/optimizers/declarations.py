@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Final
@@ -12,7 +11,7 @@ import numpy as np
 
 from symopt.errors import SettingError
 from symopt.graph.node import Node
-from symopt.optimizers.schedules import checked_schedule
+from symopt.optimizers.schedules import Schedule, as_number, checked_schedule
 
 REQUIRED: Final[Any] = ...
 
@@ -152,7 +151,7 @@ class Option(Declaration):
             raise SettingError(f"{label} must be {listed}, but is {value!r}.")
         if not isinstance(self.default, int | float):
             return value
-        number = _as_number(value)
+        number = as_number(value)
         whole = isinstance(self.default, int)
         if number is None or (whole and not number.is_integer()):
             raise SettingError(f"{label} must be a {'whole ' * whole}number, but is {value!r}.")
@@ -174,15 +173,9 @@ def _spelling(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
-def _as_number(value: object) -> float | None:
-    if isinstance(value, np.ndarray) and value.size == 1:
-        value = value.item()
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return float(value)
-    return None
-
-
 def _number_or_schedule(label: str, value: object, interval: Interval) -> Any:
-    number = _as_number(value)
+    number = as_number(value)
     parsed = checked_schedule(label, value) if number is None else number
+    if isinstance(parsed, Schedule):  # later values are checked as steps reach them
+        interval.check(f"{label} at step 0", parsed(0))
     return interval.check(label, parsed) if isinstance(parsed, float) else parsed

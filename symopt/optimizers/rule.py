@@ -18,7 +18,8 @@ from symopt.optimizers.terms import on_rows_of
 class State:
     """State of a `Rule`. `initial` is a number or an expression; see `Graph.state` for the rest.
 
-    With no `kind`, a running mean is "signed" or "square", and anything else "exact".
+    With no `kind`, a running mean is "signed" or "square", and anything else "exact". State
+    that starts from an expression is always "exact".
     """
 
     initial: Any = 0.0
@@ -67,9 +68,12 @@ class Rule(Optimizer):
         assignments = [(target, formula.expression) for target, formula in self._steps]
         for symbol, given in self._state.items():
             initial = self._initial[symbol]
-            kind = given.kind or infer_kind(symbol, assignments, weight, self._hyper)
-            value = initial.expression if initial.symbols else float(initial.expression)
-            self._state[symbol] = replace(given, initial=value, kind=kind)
+            if initial.symbols:  # NaN marks it as unset, which 8 bits cannot hold
+                self._state[symbol] = replace(given, kind="exact")
+            else:
+                value = float(initial.expression)
+                kind = given.kind or infer_kind(symbol, value, assignments, grad, hyper)
+                self._state[symbol] = replace(given, initial=value, kind=kind)
         vars(self)["joint"] = any(formula.joint for _, formula in self._steps)
         super().__init__(**{symbol.name: value for symbol, value in hyper.items()}, **options)
 
@@ -105,6 +109,11 @@ class Rule(Optimizer):
         known = {self._weight, self._grad, *fixed}
         for target, formula in [*self._initial.items(), *self._steps]:
             for symbol in formula.symbols:
+                if symbol not in known and symbol.name in {each.name for each in known}:
+                    raise SettingError(
+                        f"The expression for {target} uses {symbol}, but the rule has another "
+                        "symbol of that name. sympy tells them apart by their assumptions."
+                    )
                 if symbol not in known:
                     raise SettingError(
                         f"The expression for {target} uses {symbol}, which is not the weight, the "

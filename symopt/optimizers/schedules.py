@@ -8,7 +8,7 @@ import numbers
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from symopt.graph.step import select_step
 class Schedule:
     """A ready schedule. Call it with a step to see its value there."""
 
+    _positive: ClassVar[tuple[str, ...]] = ("steps", "factor", "power")
+
     def at(self, step: Node) -> Node:
         raise NotImplementedError
 
@@ -35,14 +37,16 @@ class Schedule:
     def __post_init__(self: Any) -> None:
         for field in dataclasses.fields(self):
             label, value = f"{type(self).__name__}.{field.name}", getattr(self, field.name)
-            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-            if field.name == "then" and not is_number:
-                value = checked_schedule(label, value)
-            elif not is_number or not math.isfinite(value):
+            number = as_number(value)
+            if field.name == "then" and number is None:
+                number = checked_schedule(label, value)
+            elif number is None or not math.isfinite(number):
                 raise SettingError(f"{label} must be a finite number, but is {value!r}.")
-            elif field.name in ("steps", "factor", "power") and value <= 0:
+            elif field.name in self._positive and number <= 0:
                 raise SettingError(f"{label} must be positive, but is {value!r}.")
-            object.__setattr__(self, field.name, float(value) if is_number else value)
+            elif field.name == "steps" and number < 0:
+                raise SettingError(f"{label} must not be negative, but is {value!r}.")
+            object.__setattr__(self, field.name, number)
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,12 @@ class Warmup(Schedule):
     steps: float
     start: float = 0.0
 
+    _positive = ()
+
     def at(self, step: Node) -> Node:
         later = schedule_node(self.then, maximum(step - self.steps, 0))
+        if not self.steps:
+            return later
         rising = self.start + (later - self.start) * (step / self.steps)
         return where(step < self.steps, rising, later)
 
@@ -110,6 +118,17 @@ class CosineDecay(Schedule):
         return self.final + (self.initial - self.final) * remaining
 
 
+def as_number(value: object) -> float | None:
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        return None
+    try:
+        return float(value)
+    except OverflowError:
+        return -math.inf if value < 0 else math.inf
+
+
 def is_sympy(value: object) -> bool:
     # Whoever holds a sympy expression has imported sympy; nobody else should pay for that.
     sympy = sys.modules.get("sympy")
@@ -129,12 +148,14 @@ def checked_schedule(label: str, value: Any) -> Any:
 
     try:
         symbols = Formula(value).symbols
-    except GraphError as error:
+        if not symbols:
+            return float(value)
+    except (GraphError, TypeError) as error:
         raise SettingError(f"{label}: {error}") from None
     if len(symbols) > 1:
         names = ", ".join(map(str, symbols))
         raise SettingError(f"{label} may hold one symbol, the step, but holds {names}.")
-    return value if symbols else float(value)
+    return value
 
 
 def schedule_node(schedule: Any, step: Node) -> Node:

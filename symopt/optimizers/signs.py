@@ -1,5 +1,9 @@
 """Rules that step by a sign alone."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from symopt.errors import SettingError
 from symopt.graph.functions import clip, sign, where
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
@@ -32,6 +36,11 @@ class Rprop(Optimizer):
     lr = Hyper(1e-2)
     etas = Hyper((0.5, 1.2), ("(0, 1)", "(1, inf)"))
     step_sizes = Hyper((1e-6, 50.0), "[0, inf]")
+
+    def check_together(self, values: Mapping[str, Any]) -> None:
+        least, most = values["step_sizes"]
+        if isinstance(least, float) and isinstance(most, float) and least > most:
+            raise SettingError(f"Rprop.step_sizes is (least, most), but is ({least}, {most}).")
 
     def make(self, weight: Node, grad: Node, graph: Graph) -> Node:
         h = self.hyper(weight, graph)

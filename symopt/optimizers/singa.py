@@ -38,9 +38,11 @@ def from_singa(
         if field not in _FIELDS[kind] and conf.get(field, default) != default:
             raise SettingError(f"{kind} has no use for {field!r}; it reads {_FIELDS[kind]}.")
     optimizer = _optimizer(kind, lr, {**_DEFAULTS, **conf})
+    if not isinstance(params, Iterable) or isinstance(params, Mapping):
+        raise SettingError(f"params is a list with a ParamSpec for each weight, not {params!r}.")
     for spec in params:
         _check_keys("ParamSpec", spec, ["name", "lr_mult", "decay_mult", "filler", *_TRANSFORMS])
-        if "name" not in spec or optimizer.groups.of(spec["name"]):
+        if not isinstance(spec.get("name"), str) or optimizer.groups.of(spec["name"]):
             raise SettingError(f"Each ParamSpec needs a name of its own, unlike {spec!r}.")
         multipliers = {name: spec[name] for name in ("lr_mult", "decay_mult") if name in spec}
         optimizer.configure(spec["name"], **multipliers, **_transforms(spec))

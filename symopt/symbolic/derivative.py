@@ -70,7 +70,7 @@ def penalty_gradient(penalty: Any, weight: Any) -> Any:
 
 
 def _is_reduction(expression: Any) -> bool:
-    return type(expression).__name__ in (*REDUCTIONS, "size")
+    return type(expression).__name__ in REDUCTIONS
 
 
 def _extent(expression: Any, weight: Any) -> int:

@@ -10,7 +10,7 @@ from symopt.graph.node import Node, constant_value, reachable
 from symopt.symbolic import notation
 from symopt.symbolic.notation import Term
 
-_TRANSPARENT = ("cast", "carry", "when", "check", "keyed")
+_TRANSPARENT = ("cast", "carry", "when", "check", "keyed", "refined", "broadcast")
 _IMPLIED = ("present", "listed")  # conditions that go without saying
 _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min"}
 _LONG, _TOO_LONG = 24, 120  # lengths at which a shared, and then any, expression gets a name
@@ -73,14 +73,26 @@ def _conditions(assign: Node) -> list[Node]:
 
 
 def _operands(node: Node) -> list[Node]:
-    args = (
-        node.args[:1]
-        if node.op == "reduce"
-        else node.args[1:2]
-        if node.op == "assign"
-        else node.args
-    )
-    return [_shown(arg) for arg in args]
+    if _is_mean(node):
+        return _operands(node.args[0])
+    shown = {"reduce": node.args[:1], "assign": node.args[1:2]}.get(node.op, node.args)
+    return [_shown(arg) for arg in shown]
+
+
+def _is_mean(node: Node) -> bool:
+    if node.op != "div":
+        return False
+    total, count = node.args[0], _shown(node.args[1])
+    is_sum = total.op in ("reduce", "row_reduce") and total.attr[0] == "add"
+    return is_sum and count.op == "size" and count.attr * total.size == total.args[0].size
+
+
+def _product(node: Node, factors: list[Term]) -> Term:
+    if len(factors) == 1:
+        return notation.function("column_sum", factors)
+    flags = (node.attr.left_transposed, node.attr.right_transposed)
+    pairs = zip(factors, flags, strict=True)
+    return notation.operation("matmul", [notation.transposed(x) if t else x for x, t in pairs])
 
 
 def _owner(variable: Node) -> Node:
@@ -105,6 +117,7 @@ class _Printer:
         self._leaves = _leaf_names(self._nodes, self._labels)
         self._taken = set(self._leaves.values())
         self._names: dict[tuple[str, str], Term] = {}
+        self._numbered: Counter[str] = Counter()
         self._terms: dict[Node, Term] = {}
 
     def lines(self) -> dict[_Line, list[str]]:
@@ -150,7 +163,8 @@ class _Printer:
         if (label, term.text) not in self._names:
             name = label
             while name in self._taken:
-                name = f"{label}_{len(self._names) + 1}" if name == label else name + "_"
+                self._numbered[label] += 1
+                name = f"{label}_{self._numbered[label] + 1}"
             self._taken.add(name)
             self._names[label, term.text] = notation.symbol(name)
         return self._names[label, term.text]
@@ -162,12 +176,22 @@ class _Printer:
         match node.op:
             case "const":
                 return notation.number(constant_value(node))
-            case "size":
-                return notation.symbol("size")
-            case "present" | "listed":
+            case "size" | "batch" | "present" | "listed":
                 return notation.symbol(node.op)
+            case "div" if _is_mean(node):
+                return notation.function(node.args[0].op.replace("reduce", "mean"), args)
+            case "product":
+                return _product(node, args)
+            case "transpose" if node.ndim == 2:
+                return notation.transposed(args[0])
+            case "exchange":
+                return notation.function(f"{_REDUCTIONS[node.attr[0]]}_over_ranks", args)
             case "call":
                 return notation.function(getattr(node.attr, "__name__", "function"), args)
+            case "narrowed":
+                return notation.function(node.attr.name, args)
+            case "less" | "less_equal" if _operands(node)[0].op == "const":
+                return notation.operation(node.op.replace("less", "greater"), args[::-1])
             case "reduce" | "row_reduce":
                 prefix = node.op.removesuffix("reduce")
                 return notation.function(prefix + _REDUCTIONS[node.attr[0]], args)
@@ -179,7 +203,8 @@ class _Printer:
 
 def _leaf_names(nodes: list[Node], labels: dict[Node, str]) -> dict[Node, str]:
     """Short names, made longer where two things in one equation would share one."""
-    mixes_weights, mixes_inputs = _mixes(nodes, "variable"), _mixes(nodes, "input")
+    is_model = any(node.op in ("product", "lookup", "one_hot", "batch") for node in nodes)
+    mixes_weights, mixes_inputs = (is_model or _mixes(nodes, op) for op in ("variable", "input"))
     names: dict[Node, tuple[str, str]] = {}  # with the stage that each belongs to
     for node in nodes:
         if node.op == "hyper":

@@ -27,6 +27,13 @@ def _piecewise(*operands: Node) -> Node:
     return result
 
 
+def _size(x: Node) -> Node:
+    """What `mean` divides by, which for a sparse gradient counts the listed rows only."""
+    if any(condition.shape for condition in x.conditions):
+        return reductions.sum(f.where(f.isfinite(x), 1.0, 1.0))
+    return reductions.size(x) * 1.0
+
+
 # By the name of sympy's class, or of a function in `symopt.symbolic.functions`.
 ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "Abs": f.abs,
@@ -55,7 +62,6 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "Pow": operator.pow,
     "sign": f.sign,
     "sin": f.sin,
-    "size": lambda x: reductions.size(x) * 1.0,
     "StrictGreaterThan": operator.gt,
     "StrictLessThan": operator.lt,
     "tan": lambda x: f.sin(x) / f.cos(x),
@@ -68,6 +74,7 @@ REDUCTIONS: dict[str, Callable[..., Node]] = {
     "norm": reductions.norm,
     "max": reductions.max,
     "min": reductions.min,
+    "size": _size,
     "row_sum": reductions.row_sum,
     "row_mean": reductions.row_mean,
     "row_max": reductions.row_max,

@@ -1,6 +1,6 @@
 """How far the state of a sympy rule may be narrowed, judged from its update."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -9,23 +9,30 @@ from symopt.graph.graph import Kind
 
 
 def infer_kind(
-    state: Any, steps: Sequence[tuple[Any, Any]], weight: Any, hyper: Sequence[Any]
+    state: Any,
+    initial: float,
+    steps: Sequence[tuple[Any, Any]],
+    grad: Any,
+    hyper: Mapping[Any, Any],
 ) -> Kind:
-    """Only a running mean of something other than the weight forgets its rounding errors."""
+    """Only a running mean of the gradient, or of squares, forgets its rounding errors.
+
+    What cannot be shown to be one is "exact": a square in the signed coding could round to zero,
+    and a negative number in the square one would lose its sign.
+    """
     [update, *later] = [value for target, value in steps if target == state]
-    if later or update.has(weight):
+    if later:
         return "exact"
-    old = sympy.Dummy(nonnegative=True)
-    typical = {symbol: sympy.Dummy(real=True) for symbol in update.free_symbols}
-    typical |= dict.fromkeys(hyper, sympy.Rational(1, 2))
-    update = update.xreplace(typical | {state: old})
-    fresh, kept = update.as_independent(old, as_Add=True)
+    others = update.free_symbols - {state, grad, *hyper}
+    old, g = sympy.Dummy(nonnegative=True), sympy.Dummy(real=True)
+    typical = {symbol: sympy.Dummy(real=True) for symbol in others} | {
+        symbol: sympy.Float(-0.5 if isinstance(value, int | float) and value < 0 else 0.5)
+        for symbol, value in hyper.items()
+    }
+    fresh, kept = update.xreplace(typical | {state: old, grad: g}).as_independent(old, as_Add=True)
     decay = kept / old
-    if not (decay.is_Number and 0 < decay < 1):
+    if not (decay.is_Number and decay.is_positive and (1 - decay).is_positive):
         return "exact"
     if fresh.is_nonnegative:
-        return "square"
-    # A temporary may hold a square, which the signed coding could round to zero.
-    targets = {target for target, _ in steps}
-    used = {symbol for symbol, dummy in typical.items() if fresh.has(dummy)}
-    return "exact" if used & (targets - {state}) else "signed"
+        return "square" if initial >= 0 else "exact"
+    return "signed" if not others and fresh.xreplace({g: -g}) == -fresh else "exact"

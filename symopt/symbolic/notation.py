@@ -16,11 +16,14 @@ _INFIX = {
     "and": (AND, " and ", r" \land "),
     "less": (COMPARISON, " < ", " < "),
     "less_equal": (COMPARISON, " <= ", r" \le "),
+    "greater": (COMPARISON, " > ", " > "),
+    "greater_equal": (COMPARISON, " >= ", r" \ge "),
     "equal": (COMPARISON, " == ", " = "),
     "not_equal": (COMPARISON, " != ", r" \ne "),
     "add": (SUM, " + ", " + "),
     "sub": (SUM, " - ", " - "),
     "mul": (PRODUCT, "*", r" \cdot "),
+    "matmul": (PRODUCT, " @ ", r" \, "),
     "div": (PRODUCT, "/", ""),
 }
 _PREFIX = {"neg": ("-", "-"), "not": ("not ", r"\lnot ")}
@@ -75,6 +78,11 @@ def function(name: str, args: Sequence[Term]) -> Term:
     text, latex = ", ".join(a.text for a in args), ", ".join(a.latex for a in args)
     latex = rf"\operatorname{{{escaped(name)}}}\left({latex}\right)"
     return Term(f"{symbol(name).text}({text})", latex)
+
+
+def transposed(matrix: Term) -> Term:
+    matrix = matrix.within(ATOM)
+    return Term(f"{matrix.text}.T", rf"{{{matrix.latex}}}^\top")
 
 
 def operation(op: str, args: Sequence[Term]) -> Term:

@@ -1,5 +1,6 @@
 """sympy expressions as JSON data. Reading one parses no text and evaluates nothing."""
 
+import math
 from typing import Any
 
 import sympy
@@ -17,7 +18,7 @@ _CONSTANTS = {
         *(sympy.GoldenRatio, sympy.Catalan, sympy.TribonacciConstant),
     )
 }
-_OPAQUE = (*REDUCTIONS, "size", "finite")
+_OPAQUE = (*REDUCTIONS, "finite")
 _CLASSES = {
     name: opaque(name)
     if name in _OPAQUE
@@ -25,6 +26,7 @@ _CLASSES = {
     for name in ("Add", "Mul", *ELEMENTWISE, *REDUCTIONS)
 } | {"ExprCondPair": ExprCondPair}
 _ASSUMPTIONS = ("real", "integer", "positive", "nonnegative")
+_LARGEST_POWER = 1024
 
 
 def to_tree(expression: Any) -> Any:
@@ -43,7 +45,7 @@ def to_tree(expression: Any) -> Any:
 def from_tree(tree: Any) -> Any:
     try:
         return _read(tree)
-    except (TypeError, ValueError, AttributeError, RecursionError) as error:
+    except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError) as error:
         raise SettingError(f"A stored sympy expression cannot be read: {error}") from None
 
 
@@ -61,5 +63,14 @@ def _read(tree: Any) -> Any:
             operands = [_read(arg) for arg in args]
             if name == "ExprCondPair":
                 return ExprCondPair(*operands)
-            return _CLASSES[name](*operands, evaluate=False)
+            return _bounded(_CLASSES[name](*operands, evaluate=False))
     raise ValueError(f"{tree!r:.80} is no supported function, symbol or number.")
+
+
+def _bounded(expression: Any) -> Any:
+    """sympy computes with numbers of any size, so a short tower of powers would never finish."""
+    if expression.is_Pow and expression.exp.is_Rational and abs(expression.exp) > _LARGEST_POWER:
+        raise ValueError(f"an exact exponent may be at most {_LARGEST_POWER}.")
+    if expression.is_number and not math.isfinite(expression):
+        raise ValueError("a constant in it is not finite.")
+    return expression

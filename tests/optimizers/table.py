@@ -8,6 +8,7 @@
 Hyperparameters are large, so that a misplaced epsilon or decay shows within a few steps.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -340,3 +341,8 @@ TABLE = {
     "sympy_adam": Case(partial(sympy_adam, lr=0.1), torch_rule("Adam", **ADAM)),
     "sympy_novograd": formula(sympy_novograd, novograd, elementwise=False, lr=0.1),
 }
+
+
+def on_devices(*names):
+    """Each kernel takes time to build, so devices get these few unless the sweep is asked for."""
+    return list(TABLE if os.environ.get("SYMOPT_TEST_SWEEP") else names)
