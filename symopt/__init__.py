@@ -1,5 +1,7 @@
 """An optimizer compiler: write a rule once, and run it as fused OpenCL kernels."""
 
+from symopt.all_reduce import LocalAllReduce, WorkerError
+from symopt.bind import Stepper, bind
 from symopt.codegen.program import Program, lower
 from symopt.codegen.target import Target
 from symopt.errors import (
@@ -28,19 +30,37 @@ from symopt.graph.functions import (
     maximum,
     minimum,
     not_equal,
-    reshape,
     sign,
     sin,
     sqrt,
+    stop_gradient,
     tanh,
     where,
 )
 from symopt.graph.graph import Graph
+from symopt.graph.indexing import lookup, one_hot
+from symopt.graph.layout import broadcast_to, reshape, transpose
+from symopt.graph.networks import (
+    cross_entropy,
+    elu,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    mean_squared_error,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+)
 from symopt.graph.node import Node
+from symopt.graph.products import matmul
 from symopt.graph.reductions import max, mean, min, norm, row_max, row_mean, row_sum, size, sum
 from symopt.graph.sparse import SparseRows
 from symopt.optimizers import *  # noqa: F403
+from symopt.runtime.checkpoint import CheckpointError
 from symopt.runtime.executable import Executable
 from symopt.runtime.runtime import Runtime
+from symopt.symbolic.autodiff import grad
 
 __version__ = "0.1.0"

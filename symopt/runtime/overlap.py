@@ -74,3 +74,9 @@ def _overlaps_itself(array: Any) -> bool:
             return True
         reach += stride * (length - 1)
     return False
+
+
+def refuse_shared_memory(written: Mapping[Node, Any]) -> None:
+    spans = Spans(written)
+    for node, array in written.items():
+        spans.refuse_overlap(node, array)

@@ -1,5 +1,6 @@
 """The owner of a graph's variables on one device."""
 
+import os
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from symopt.graph.graph import Graph
 from symopt.graph.node import Node, Tier
 from symopt.graph.step import select_step
 from symopt.graph.tensor import Array
+from symopt.runtime.checkpoint import load_runtime, save_runtime
 from symopt.runtime.devices import open_device
 from symopt.runtime.executable import Executable, ReferenceExecutable
 from symopt.runtime.feeds import checked_array, is_device_array, on_host
@@ -92,6 +94,16 @@ class Runtime:
         with self.lock:
             self.store.attach(node, array)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every variable and hyperparameter to one safetensors file, atomically."""
+        with self.lock:
+            save_runtime(self, path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Resume from what `save` wrote for a like graph. If it raises, nothing has changed."""
+        with self.lock:
+            load_runtime(self, path)
+
     def substitute(self, values: Mapping[Node, Node]) -> None:
         """Set each variable to the value of an expression, until `restore`."""
         with self.lock:
@@ -102,7 +114,7 @@ class Runtime:
             computed = self._substitutions[expressions].execute()
             self.originals = {self.graph.lookup(node): self.read(node) for node in values}
             for variable, value in zip(self.originals, computed, strict=True):
-                self.write(variable, value)
+                self.write(variable, self.store.in_axis_order(variable, value))
 
     def restore(self) -> None:
         """Undo `substitute`, bit for bit."""

@@ -18,7 +18,7 @@ from symopt.runtime.memory import Block, HostMemory, Memory, view
 class Store:
     """Variables get their memory when they are first needed, so a graph may still grow.
 
-    Values go in and out in their stored form.
+    Values go in and out in their stored form, with their axes in the usual order.
     """
 
     def __init__(self, graph: Graph, memory: Memory) -> None:
@@ -30,6 +30,9 @@ class Store:
         self.slots: dict[Node, int] = {}
         self.attached: dict[Node, Any] = {}  # variables whose values the caller holds
         self.staged: dict[Node, Any] = {}  # those of them that are copied in and out at each step
+        # For a weight that lies in memory with its axes in another order: those, outermost first.
+        # Its state lies likewise, and so must what is fed for it.
+        self.orders: dict[Node, tuple[int, ...]] = {}
         self.revision = 0  # moves when a block does
 
     def ensure(self, variables: Iterable[Node]) -> None:
@@ -58,6 +61,7 @@ class Store:
             ) from None
 
     def attach(self, variable: Node, array: Any) -> None:
+        array = self._in_memory_order(variable, array)
         block = self.memory.borrow(array)
         if block is None:
             reusable = variable in self.staged
@@ -69,31 +73,64 @@ class Store:
         self.blocks[variable] = block
         self.revision += 1
 
+    def share(self, variable: Node, other: "Store", source: Node) -> bool:
+        """Take over the memory of a variable of another store, if it lies as `variable` would."""
+        fits = (
+            source in other.blocks
+            and source not in other.attached
+            and _traits(source) == _traits(variable)
+            and other.order_of(source) == self.order_of(variable)
+        )
+        if fits:
+            self.blocks[variable] = other.blocks[source]
+            self.revision += 1
+        return fits
+
+    def order_of(self, variable: Node) -> tuple[int, ...] | None:
+        weight = _weight_of(variable)
+        return self.orders.get(weight) if variable.shape == weight.shape else None
+
+    def in_axis_order(self, variable: Node, packed: Array) -> Array:
+        """A view of contiguous values that lie as `variable` does, indexed as usual."""
+        order = self.order_of(variable)
+        if order is None:
+            return packed
+        return packed.reshape([packed.shape[axis] for axis in order]).transpose(np.argsort(order))
+
     def view(self, variable: Node) -> Array:
         """The live value of a variable that the host can see. A host scalar's may later move."""
         if variable.tier is Tier.HOST:
             slot = self.slots[variable]
             return self.scalars[variable.dtype][slot : slot + 1].reshape(())
-        return view(self.blocks[variable], stored_shape(variable), variable.attr.storage)
+        packed = view(self.blocks[variable], stored_shape(variable), variable.attr.storage)
+        return self.in_axis_order(variable, packed)
 
     def read(self, variable: Node) -> Array:
         self.ensure([variable])
         if variable.tier is Tier.HOST:
             return self.view(variable).copy()
-        if variable in self.staged:
-            return np.array(on_host(self.staged[variable]), order="C")
         array = np.empty(stored_shape(variable), variable.attr.storage)
-        self.memory.download(self.blocks[variable], array)
+        if variable in self.staged:
+            self._in_memory_order(variable, array)[...] = on_host(self.staged[variable])
+        else:
+            self.memory.download(self.blocks[variable], self._in_memory_order(variable, array))
         return array
+
+    def peek(self, variable: Node) -> Array:
+        """Like `read`, but with no copy where the value is already contiguous on the host."""
+        self.ensure([variable])
+        if isinstance(self.memory, HostMemory) and variable not in self.staged:
+            return np.asarray(self.view(variable), order="C")
+        return self.read(variable)
 
     def write(self, variable: Node, array: Array) -> None:
         self.ensure([variable])
         if variable.tier is Tier.HOST:
             self.view(variable)[...] = array
         elif variable in self.staged:
-            self.staged[variable][...] = array
+            self.staged[variable][...] = self._in_memory_order(variable, array)
         else:
-            self.memory.upload(self.blocks[variable], array)
+            self.memory.upload(self.blocks[variable], self._in_memory_order(variable, array))
 
     def stage_in(self, variable: Node) -> None:
         self.memory.upload(self.blocks[variable], on_host(self.staged[variable]))
@@ -105,6 +142,10 @@ class Store:
         if array is not target:
             target[...] = array
 
+    def _in_memory_order(self, variable: Node, array: Any) -> Any:
+        order = self.order_of(variable)
+        return array if order is None else array.transpose(order)
+
     def _initialize(self, variable: Node, block: Block) -> None:
         tensor = variable.attr
         if isinstance(self.memory, HostMemory):
@@ -113,6 +154,15 @@ class Store:
             array = np.zeros(stored_shape(variable), tensor.storage)
             self.graph.write_initial(variable, array)
             self.memory.upload(block, array)
+
+
+def _weight_of(variable: Node) -> Node:
+    owner: Node | None = variable.attr.owner
+    return variable if owner is None else owner
+
+
+def _traits(variable: Node) -> tuple[object, ...]:
+    return variable.shape, variable.attr.storage, variable.attr.kind
 
 
 def stored_bytes(tensor: Node) -> int:

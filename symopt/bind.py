@@ -1,0 +1,255 @@
+"""Any optimizer on arrays that the caller owns, updated in place."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from symopt.binding.arrays import form_of, one_for_each
+from symopt.binding.bound import Bound
+from symopt.binding.plan import Options, Slot
+from symopt.binding.sums import Accumulator, checked_rows, joined_rows, refuse_mixed
+from symopt.codegen.program import Program
+from symopt.codegen.target import Target
+from symopt.errors import InputError, SettingError, StructureError
+from symopt.graph.graph import Graph
+from symopt.graph.node import Node
+from symopt.graph.settings import Setting
+from symopt.graph.sparse import SparseRows
+from symopt.graph.tensor import Array
+from symopt.optimizers.base import Optimizer
+from symopt.runtime.checkpoint import PathLike
+from symopt.runtime.feeds import checked_feed
+from symopt.runtime.runtime import Runtime
+
+Tensors = Sequence[Any] | Mapping[Any, Any]
+
+
+class Stepper:
+    """What `bind` returns."""
+
+    def __init__(
+        self, optimizer: Optimizer, params: Tensors, options: Options, modes: tuple[Any, Any]
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise SettingError(f"bind takes an optimizer such as so.Adam(), not {optimizer!r}.")
+        self._bound = Bound(optimizer, params, options)
+        self._modes = modes
+        for name in self._bound.names:
+            duplicates: Any
+            unlisted: Any
+            duplicates, unlisted = self._modes_of(name)
+            Graph().sparse_input(1, name=name, duplicates=duplicates, unlisted=unlisted)
+        for mode in modes:
+            if isinstance(mode, Mapping):
+                one_for_each(self._bound.names, mode)
+        self._accumulator = Accumulator(self._bound.options)
+        self._parts = Setting("The number of gradients in a mean", 1.0)
+        self._plain_plan: object = None  # the plan, once it has run on one gradient for each weight
+        self._lock = threading.RLock()
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._bound.optimizer
+
+    @property
+    def params(self) -> Tensors:
+        """The list or dict that was bound. An array that is replaced in it is followed."""
+        params: Tensors = self._bound.params
+        return params
+
+    def step(self, grads: Tensors | None = None, *, masks: Tensors | None = None) -> dict[str, Any]:
+        """Update the weights, and return what the rules expose, such as "grad_norm".
+
+        `grads` is a list, or a dict that may leave weights out. Each is an array, `SparseRows`, or
+        None to skip its weight. `masks` gives some weights a boolean for each row to update.
+        After `accumulate`, the step is on the mean of the micro-batches, `grads` among them.
+        """
+        bound = self._bound
+        with self._lock:
+            bound.follow()
+            if grads is None or self._accumulator.count:
+                return self._step_on_accumulated(grads, masks)
+            values = one_for_each(bound.names, grads)
+            if bound.plan is self._plain_plan and masks is None:
+                try:
+                    return bound.plan.run(values)
+                except InputError:
+                    pass  # nothing has changed, and the gradients may only need another plan
+            return self._step([values], masks, 1)
+
+    def step_on_mean(
+        self, parts: Sequence[Tensors], *, masks: Tensors | None = None
+    ) -> dict[str, Any]:
+        """Step on the mean of several sets of gradients, added in order within the update's pass.
+
+        A gradient that only some of the sets have counts as zero in the others.
+        """
+        if not isinstance(parts, Sequence) or not parts:
+            raise InputError("step_on_mean takes a list with each worker's gradients.")
+        with self._lock:
+            self._refuse_midway("step_on_mean")
+            self._bound.follow()
+            listed = [one_for_each(self._bound.names, grads) for grads in parts]
+            return self._step(listed, masks, len(parts))
+
+    def accumulate(self, grads: Tensors) -> None:
+        """Add a micro-batch's gradients to those that the next `step` takes the mean of."""
+        bound = self._bound
+        with self._lock:
+            bound.follow()
+            self._accumulator.add(bound.plan.slots, one_for_each(bound.names, grads))
+
+    def discard(self) -> None:
+        """Forget the micro-batches that were accumulated."""
+        with self._lock:
+            self._accumulator.clear()
+
+    def save(self, path: PathLike) -> None:
+        """Write weights, state and hyperparameters to one safetensors file, atomically."""
+        with self._lock:
+            self._refuse_midway("save")
+            self._bound.follow()
+            self._bound.save(path)
+
+    def load(self, path: PathLike) -> None:
+        """Resume from what `save` wrote. If it raises, nothing has changed."""
+        with self._lock:
+            self._bound.follow()
+            self._bound.load(path)
+            self._accumulator.clear()
+
+    @property
+    def runtime(self) -> Runtime:
+        """The runtime of the present graph. A change of structure replaces it."""
+        with self._lock:
+            self._bound.follow()
+            return self._bound.plan.runtime
+
+    @property
+    def graph(self) -> Graph:
+        return self.runtime.graph
+
+    @property
+    def program(self) -> Program:
+        """The kernels and their cost, for gradients like the last ones."""
+        with self._lock:
+            self._bound.follow()
+            return self._bound.plan.executable.program
+
+    def read(self, name: str) -> Array:
+        """A copy of a weight, or of its state `weight/stage/slot`."""
+        with self._lock:
+            return self.runtime.read(name)
+
+    def write(self, name: str, value: Any) -> None:
+        with self._lock:
+            self.runtime.write(name, value)
+
+    def substitute(self, values: Mapping[Node, Node]) -> None:
+        with self._lock:
+            self.runtime.substitute(values)
+
+    def restore(self) -> None:
+        with self._lock:
+            self.runtime.restore()
+
+    def _modes_of(self, name: str) -> tuple[str, str]:
+        duplicates, unlisted = (
+            {str(key): value for key, value in mode.items()}.get(name, default)
+            if isinstance(mode, Mapping)
+            else mode
+            for mode, default in zip(self._modes, ("sum", "skip"), strict=True)
+        )
+        return duplicates, unlisted
+
+    def _refuse_midway(self, action: str) -> None:
+        if self._accumulator.count:
+            raise StructureError(
+                f"Cannot {action} while {self._accumulator.count} micro-batches are accumulated: "
+                "call step or discard first."
+            )
+
+    def _step_on_accumulated(self, grads: Tensors | None, masks: Tensors | None) -> dict[str, Any]:
+        accumulator = self._accumulator
+        if grads is not None:
+            self._masks(masks, check=True)
+            self.accumulate(grads)
+        if not accumulator.count:
+            raise InputError("step needs gradients, unless some were given to accumulate.")
+        try:
+            report = self._step([accumulator.totals(self._bound.names)], masks, accumulator.count)
+        except KeyboardInterrupt:  # the step may have been taken, and must not be taken twice
+            accumulator.clear()
+            raise
+        accumulator.clear()
+        return report
+
+    def _masks(self, masks: Tensors | None, check: bool = False) -> list[Any]:
+        names = self._bound.names
+        listed = [None] * len(names) if masks is None else one_for_each(names, masks, "masks")
+        for slot, mask in zip(self._bound.plan.slots, listed, strict=True) if check else ():
+            checked_feed(Graph().input(slot.shape[:1], bool, f"mask of {slot.name}"), mask)
+        return listed
+
+    def _step(self, parts: list[list[Any]], masks: Tensors | None, count: int) -> dict[str, Any]:
+        """The general step: finds the form of each gradient, and the plan for them."""
+        bound = self._bound
+        slots, values = [], []
+        for slot, mask, *terms in zip(bound.plan.slots, self._masks(masks), *parts, strict=True):
+            given = [term for term in terms if term is not None]
+            if len(terms) > 1 and given:
+                terms = _terms(slot, terms, given)
+            first = terms[0] if len(terms) == 1 else given[0] if given else None
+            modes = self._modes_of(slot.name) if isinstance(first, SparseRows) else ("", "")
+            form = form_of(slot, first, mask, modes, len(terms))
+            slots.append(slot if form == slot.form else slot._replace(form=form))
+            values += terms if given else [None] * form.terms
+            if form.mask is not None:
+                values.append(np.ones(form.mask, bool) if mask is None else mask)
+        divisor = self._parts if count > 1 else bound.plan.parts
+        if slots != bound.plan.slots or divisor is not bound.plan.parts:
+            bound.replan(slots, divisor)
+        self._plain_plan = None
+        self._parts.assign(float(count))
+        report = bound.plan.run(values)
+        if count == 1 and len(values) == len(slots):
+            self._plain_plan = bound.plan
+        return report
+
+
+def _terms(slot: Slot, terms: list[Any], given: list[Any]) -> list[Any]:
+    """Several workers' gradients as one list of rows, or as dense arrays with none missing."""
+    sparse = [term for term in given if isinstance(term, SparseRows)]
+    if sparse and len(sparse) < len(given):
+        raise refuse_mixed(slot)
+    if sparse:
+        return [joined_rows([checked_rows(slot, rows) for rows in sparse])]
+    if len(given) == len(terms):
+        return terms
+    zeros = np.zeros(slot.shape, form_of(slot, given[0], None, ("", "")).dtype)
+    return [zeros if term is None else term for term in terms]
+
+
+def bind(
+    optimizer: Optimizer,
+    params: Tensors,
+    *,
+    device: Any = None,
+    threads: int | None = None,
+    target: Target | str | None = None,
+    duplicates: str | Mapping[Any, str] = "sum",
+    unlisted: str | Mapping[Any, str] = "skip",
+    report: str | Iterable[str] = (),
+) -> Stepper:
+    """Prepare to update `params`, a list or a dict of NumPy or pyopencl arrays, in place.
+
+    NumPy arrays are stepped on the CPU and pyopencl arrays on their own queue, unless `device`
+    says otherwise; it, `threads` and `target` are those of `Runtime`. `duplicates` and `unlisted`
+    are those of `Graph.sparse_input`, for all tables or by name. `report` names values that a rule
+    exposes for each weight, which `step` then returns as well.
+    """
+    names = (report,) if isinstance(report, str) else tuple(report)
+    options = Options(device, threads, target, names)
+    return Stepper(optimizer, params, options, (duplicates, unlisted))

@@ -1,0 +1,85 @@
+"""The lists and dicts of arrays that users give to `so.bind`, and the forms of their gradients."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from symopt.binding.layout import memory_order
+from symopt.binding.plan import Form, Slot
+from symopt.errors import InputError, near_matches
+from symopt.graph.coding import BFLOAT16, FLOAT16
+from symopt.graph.node import FLOAT32, FLOAT64
+from symopt.graph.sparse import SparseRows
+from symopt.runtime.feeds import is_device_array
+
+FLOATS = (FLOAT32, FLOAT64, BFLOAT16, FLOAT16)
+
+
+def named_arrays(params: Any) -> dict[str, Any]:
+    """A dict's arrays are named by their keys, and a list's by their positions."""
+    if not isinstance(params, Mapping | Sequence) or isinstance(params, str):
+        raise InputError(f"bind takes a list or a dict of arrays, not {type(params).__name__}.")
+    named: dict[str, Any] = {}
+    for key, array in params.items() if isinstance(params, Mapping) else enumerate(params):
+        name = str(key)
+        if name in named:
+            raise InputError(f"Two weights are named {name!r}.")
+        if not (isinstance(array, np.ndarray) or is_device_array(array)) or np.ma.isMA(array):
+            advice = " Use symopt.torch." if type(array).__module__.startswith("torch") else ""
+            raise InputError(
+                f"The weight {name!r} is a {type(array).__name__}, which cannot be updated in "
+                f"place: pass a NumPy or pyopencl array.{advice}"
+            )
+        if array.dtype not in FLOATS:
+            raise InputError(
+                f"The weight {name!r} has dtype {array.dtype}; weights are float32, float64, "
+                "bfloat16 or float16, in this machine's byte order."
+            )
+        if not getattr(array.flags, "writeable", True):
+            raise InputError(f"The weight {name!r} is read-only, so it cannot be updated in place.")
+        named[name] = array
+    return named
+
+
+def slot_of(name: str, array: Any, form: Form | None) -> Slot:
+    order = memory_order(array.shape, array.strides, array.dtype.itemsize)
+    return Slot(name, array.shape, array.dtype, order, form or Form(array.dtype))
+
+
+def one_for_each(names: list[str], given: Any, what: str = "gradients") -> list[Any]:
+    """A value for each name, from a list of all of them or a dict of some."""
+    if isinstance(given, Mapping):
+        if list(given) == names:
+            return list(given.values())
+        values = dict.fromkeys(names)
+        for key, value in given.items():
+            if str(key) not in values:
+                raise InputError(f"There is no weight {key!r}. {near_matches(key, names)}")
+            values[str(key)] = value
+        return list(values.values())
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        raise InputError(f"The {what} must be a list or a dict, not {type(given).__name__}.")
+    if len(given) != len(names):
+        raise InputError(
+            f"Got {len(given)} {what} for {len(names)} weights. Give None to skip a weight."
+        )
+    return list(given)
+
+
+def form_of(slot: Slot, grad: Any, mask: Any, modes: tuple[str, str], terms: int = 1) -> Form:
+    """The form that takes `grad`. What no form takes is left for the runtime to refuse."""
+    if grad is None:
+        return slot.form
+    is_sparse = isinstance(grad, SparseRows)
+    values = grad.values if is_sparse else grad
+    dtype = getattr(values, "dtype", None)
+    if not isinstance(dtype, np.dtype) or dtype.newbyteorder("=") not in FLOATS or not slot.shape:
+        dtype = slot.form.dtype
+    dtype = np.dtype(dtype.newbyteorder("=").type)
+    if is_sparse and mask is not None:
+        raise InputError(f"{slot.name!r} has both SparseRows and a mask: give one of them.")
+    if is_sparse:
+        return Form(dtype, modes)
+    masked = mask is not None or slot.form.mask is not None
+    return Form(dtype, None, slot.shape[:1] if masked else None, terms)

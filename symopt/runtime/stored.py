@@ -1,0 +1,63 @@
+"""A value as it was stored, on its way to a variable that may be stored differently."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from symopt.errors import InputError
+from symopt.graph.coding import (
+    EIGHT_BIT,
+    EIGHT_BIT_VERSION,
+    TAPERS,
+    decode,
+    encode,
+    is_blocked,
+    stored_shape,
+)
+from symopt.graph.node import FLOAT32, Node
+from symopt.graph.tensor import Array
+
+_KINDS = {f"8bit/{EIGHT_BIT_VERSION}/{kind}": kind for kind in TAPERS}
+
+
+class Stored(NamedTuple):
+    array: Array
+    coding: str | None = None  # for 8-bit state: the version and kind of its codes
+
+    def check(self, variable: Node) -> None:
+        """Raise unless this can be the value of `variable`."""
+        if self.coding is not None and self.coding not in _KINDS:
+            raise InputError(
+                f"{variable.name!r} has the coding {self.coding!r}, but this version of symopt "
+                f"reads only {' and '.join(_KINDS)}."
+            )
+        if (self.array.dtype == EIGHT_BIT) != (self.coding is not None):
+            raise InputError(
+                f"{variable.name!r} has dtype {self.array.dtype} and the coding {self.coding!r}; "
+                "8-bit state is uint8 and names its coding."
+            )
+        shape = stored_shape(self._as_saved(variable))
+        if self.array.shape != shape:
+            raise InputError(f"{variable.name!r} needs shape {shape}, but has {self.array.shape}.")
+
+    def fits(self, variable: Node) -> bool:
+        return self.array.dtype == variable.attr.storage and self.coding == coding_of(variable)
+
+    def converted(self, variable: Node) -> Array:
+        """The stored form that `variable` has."""
+        self.check(variable)
+        return self.array if self.fits(variable) else encode(variable, self.decoded(variable))
+
+    def decoded(self, variable: Node) -> Array:
+        return np.asarray(decode(self._as_saved(variable), self.array))
+
+    def _as_saved(self, variable: Node) -> Node:
+        if self.coding is None:
+            return replace(variable, attr=replace(variable.attr, storage=FLOAT32))
+        tensor = replace(variable.attr, storage=EIGHT_BIT, kind=_KINDS[self.coding])
+        return replace(variable, attr=tensor)
+
+
+def coding_of(variable: Node) -> str | None:
+    return f"8bit/{EIGHT_BIT_VERSION}/{variable.attr.kind}" if is_blocked(variable) else None

@@ -1,0 +1,25 @@
+"""torch's OpenMP threads spin after `backward`, on the cores that a step is about to need."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+import torch
+
+# Below this much traffic, starting the threads again costs more than their spinning does.
+LEAST_BYTES_TO_PAUSE = 64 << 20
+
+_SOFT = 1
+
+
+@functools.cache
+def _pause() -> Callable[[int], int] | None:
+    # A look-up through torch's own library finds the copy of OpenMP that it is linked to.
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+
+
+def pause_threads() -> None:
+    """They start again with torch's next parallel operation, as many as before."""
+    pause = _pause()
+    if pause is not None:
+        pause(_SOFT)
