@@ -8,13 +8,12 @@ import time
 from pathlib import Path
 
 from benchmarks import report, runner
+from benchmarks.pages import DOCS, ROOT, fill_markers
 from benchmarks.results import Results, load_all
 from benchmarks.row import SYMOPT, Setup
 from benchmarks.suites import SUITES
 from symopt.errors import DeviceError
 from symopt.runtime.driver import available_cores
-
-_ROOT = Path(__file__).parent.parent
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,8 +45,8 @@ def main() -> int:
     if not 1 <= options.threads <= available_cores():
         parser.error(f"--threads must be from 1 to {available_cores()}")
     if options.out is None and (options.quick or options.without):
-        options.out = _ROOT / "build" / ("benchmarks-quick" if options.quick else "benchmarks")
-    saved, pages = options.out or _ROOT / "benchmarks" / "results", options.out or _ROOT / "docs"
+        options.out = ROOT / "build" / ("benchmarks-quick" if options.quick else "benchmarks")
+    saved, pages = options.out or ROOT / "benchmarks" / "results", options.out or DOCS
     try:
         failures = 0 if options.report else _run(options, saved)
     except (DeviceError, re.error, LookupError) as error:
@@ -89,8 +88,8 @@ def _publish(saved: Path, pages: Path) -> None:
     if not everything:
         sys.exit(f"{saved} holds no results.")
     report.write_pages(everything, pages)
-    if pages == _ROOT / "docs":
-        report.fill_markers(_ROOT / "README.md", "benchmarks", report.summary(everything))
+    if pages == DOCS:
+        fill_markers(ROOT / "README.md", "benchmarks", report.summary(everything))
     if importlib.util.find_spec("matplotlib"):
         from benchmarks.chart import draw
 

@@ -3,9 +3,9 @@
 import statistics
 from pathlib import Path
 
-import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks.pages import save_figure
 from benchmarks.report import speedups
 from benchmarks.results import Results
 
@@ -29,10 +29,4 @@ def draw(results: Results, path: Path) -> None:
     axes.tick_params("y", labelsize=7.5, length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
-    save(figure, path)
-
-
-def save(figure: Figure, path: Path) -> None:
-    """The same figure gives the same bytes, with its text as text."""
-    with matplotlib.rc_context({"svg.hashsalt": "symopt", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None})
+    save_figure(figure, path)

@@ -22,10 +22,12 @@ class Residual(nn.Sequential):
 
 def adapters(count: int, width: int, rank: int) -> Model:
     """A stack of low-rank pairs, as LoRA trains them."""
-    blocks = (
+    blocks = [
         Residual(nn.Linear(width, rank, bias=False), nn.Linear(rank, width, bias=False))
         for _ in range(count)
-    )
+    ]
+    for block in blocks:
+        nn.init.zeros_(block.get_parameter("1.weight"))
     return nn.Sequential(*blocks), torch.randn(16, width)
 
 

@@ -1,6 +1,7 @@
 """Does narrow storage train as well as float32? Run `python -m benchmarks.quality`.
 
-Each run is saved as it ends, and runs that are already saved are not repeated.
+Each run is saved as it ends, and runs that are already saved are not repeated. It then
+writes the table and the figure of docs/precision.md.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import ml_dtypes
 import torch
 
 import symopt as so
-from benchmarks import quality_tasks
+from benchmarks import quality_report, quality_tasks
 from benchmarks.quality_tasks import Task
 
 Step = Callable[[float], None]  # takes the rate
@@ -114,6 +115,7 @@ def main() -> None:
                     lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in results.items())
                     RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
                 print(key, results[key]["final"], flush=True)
+    quality_report.write(results)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,17 @@
 """Results as text: a line for the terminal, and the Markdown page of the docs."""
 
-import re
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.pages import fill_markers, table
 from benchmarks.results import Results
 from benchmarks.row import LIMIT, SYMOPT, AtMost, Outcome, Row, Target
 from benchmarks.suites import SUITES
 
 PAGE = "benchmarks.md"
 _COLUMNS = ("Row", "symopt", "Fastest peer", "Speed-up", "Of limit", "Others", "Targets")
+_SUMMARY = ("Device", "Rows with a peer", "Geometric mean", "Worst row", "Below 1x", "Targets met")
 _INTRODUCTION = Path(__file__).with_name("introduction.md")
 
 
@@ -78,15 +79,12 @@ def measured(results: Results, suite: str) -> list[tuple[Row, Outcome]]:
 def speedups(results: Results) -> dict[str, float]:
     """Over the fastest peer, for the rows of the matrix that have one."""
     suite = "gpu" if results.machine["kind"] == "gpu" else "matrix"
-    found = measured(results, suite) if suite in SUITES else []
+    found = measured(results, suite)
     return {row.name: ratio for row, outcome in found if (ratio := outcome.speedup())}
 
 
 def summary(everything: list[Results]) -> str:
-    lines = [
-        "| Device | Rows with a peer | Geometric mean | Worst row | Rows below 1x | Targets met |",
-        "|---|---|---|---|---|---|",
-    ]
+    rows = []
     for results in everything:
         verdicts = [
             is_met(target, outcome)
@@ -95,14 +93,12 @@ def summary(everything: list[Results]) -> str:
             for target in row.targets
         ]
         ratios = list(speedups(results).values())
-        cells = ["0", "", "", ""]
+        cells = [""] * 4
         if ratios:
             mean, behind = statistics.geometric_mean(ratios), sum(ratio < 1 for ratio in ratios)
             cells = [str(len(ratios)), f"{mean:.2f}x", f"{min(ratios):.2f}x", str(behind)]
-        lines.append(
-            _table_row([results.title, *cells, f"{verdicts.count(True)} of {len(verdicts)}"])
-        )
-    return "\n".join(lines)
+        rows.append([results.title, *cells, f"{verdicts.count(True)} of {len(verdicts)}"])
+    return table(_SUMMARY, rows)
 
 
 def _page(everything: list[Results]) -> Iterator[str]:
@@ -112,14 +108,7 @@ def _page(everything: list[Results]) -> Iterator[str]:
         yield from (f"## {results.title}", f"With {versions}.")
         for name, suite in SUITES.items():
             if rows := [_cells(*each) for each in measured(results, name)]:
-                used = [k for k in range(len(_COLUMNS)) if any(row[k] for row in rows)]
-                table = [_COLUMNS, ["---"] * len(_COLUMNS), *rows]
-                yield f"### {suite.title} (`{name}`)"
-                yield "\n".join(_table_row([row[k] for k in used]) for row in table)
-
-
-def _table_row(cells: list[str]) -> str:
-    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+                yield from (f"### {suite.title} (`{name}`)", table(_COLUMNS, rows))
 
 
 def write_pages(everything: list[Results], folder: Path) -> None:
@@ -127,15 +116,3 @@ def write_pages(everything: list[Results], folder: Path) -> None:
     (folder / PAGE).write_text("\n\n".join(_page(everything)) + "\n", "utf-8")
     for page in folder.glob("*.md"):
         fill_markers(page, "benchmarks", summary(everything))
-
-
-def fill_markers(page: Path, name: str, text: str) -> None:
-    """Puts `text` between `<!-- name -->` and `<!-- /name -->`, if the page has them."""
-    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
-    filled, count = re.subn(
-        f"(?s){opening}.*?{closing}",
-        lambda _: f"{opening}\n{text}\n{closing}",
-        page.read_text("utf-8"),
-    )
-    if count:
-        page.write_text(filled, "utf-8")

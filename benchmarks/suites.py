@@ -1,9 +1,12 @@
 """Every row, with its targets."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
+from benchmarks import costs
 from benchmarks.dense import dense_row
+from benchmarks.loops import loop_row
 from benchmarks.peers import (
     BITSANDBYTES,
     COMPILED,
@@ -16,11 +19,12 @@ from benchmarks.peers import (
     is_fused,
 )
 from benchmarks.recipes import RULES
-from benchmarks.row import LIMIT, Faster, Row
+from benchmarks.row import LIMIT, AtMost, Faster, Row
 from benchmarks.sparse import TORCH_SPARSE, sparse_row
+from benchmarks.training import training_row
+from benchmarks.workers import averaging_row, sharded_row
 
 _TUNED = ("GPT-2", "ResNet-50")
-_QUICK_PEERS = (FUSED, DEEPSPEED, OPTAX)
 
 
 def _fused(ratio: float) -> Faster:
@@ -83,6 +87,88 @@ def _narrow() -> Iterator[Row]:
     yield dense_row("all-bf16 AdamW", "GPT-2", (FUSED,), _fused(1.2))
 
 
+def _fronts() -> Iterator[Row]:
+    peers = (FUSED, DEEPSPEED)
+    never_slower = Faster(1, (FUSED,), "iteration")
+    for model in ("ViT-S", "Llama 26M"):
+        by_default = Faster(5, (DEFAULT,))
+        yield loop_row("AdamW", model, (*peers, DEFAULT), _fused(1.15), by_default, never_slower)
+        yield loop_row("clip + AdamW", model, peers, _fused(1.75), never_slower)
+    yield loop_row("AdamW", "192 LoRA tensors", peers, _fused(2), never_slower)
+    yield dense_row("AdamW", "192 LoRA tensors", peers, _fused(3), front="symopt.torch")
+    for groups in (1, 500):
+        yield loop_row("AdamW", "1,000 tensors", peers, _fused(6), never_slower, groups=groups)
+    for model in ("14 elements", "MLP 235k", "MobileNetV2"):
+        yield loop_row("AdamW", model, peers, never_slower)
+    for shapes in ("ResNet-50", "192 LoRA tensors", "1,000 tensors", "14 elements"):
+        yield _beside_execute("AdamW", shapes, "bind", 1 / 1.1)
+
+
+def _beside_execute(rule: str, shapes: str, front: str, ratio: float) -> Row:
+    beside = ("symopt execute", rule, "execute")
+    return dense_row(rule, shapes, (), Faster(ratio, beside[:1]), front=front, beside=beside)
+
+
+def _minimize() -> Iterator[Row]:
+    yield training_row((13, 1), 20, _fused(3))
+    yield training_row((64, 128, 10), 32, _fused(2))
+    yield training_row((784, 256, 128, 10), 128, _fused(1))
+
+
+def _workers() -> Iterator[Row]:
+    yield sharded_row("Llama 26M", _fused(1.7))
+    for shapes in _TUNED:
+        yield averaging_row(shapes, _fused(1.5))
+
+
+def _costs() -> Iterator[Row]:
+    no_slower = Faster(1 / 1.1, (costs.EARLY,))
+    yield Row("AdamW after 2,000 zero gradients", costs.after_zero_gradients, (no_slower,))
+    for cache, bound in (("cold", 3), ("warm", 1)):
+        for count, target in ((1000, AtMost(bound)), (10_000, AtMost(12, "times as long"))):
+            measure = partial(costs.first_step, count, cache == "cold")
+            yield Row(f"build and first step, {count:,} tensors, {cache} cache", measure, (target,))
+    yield Row("extra memory, 120M parameters", costs.memory_overhead, (AtMost(0.02, "share"),))
+    small = AtMost(2.2, "bytes a parameter")
+    yield Row("8-bit state, GPT-2", partial(costs.state_size, "8-bit AdamW"), (small,))
+    yield Row("import symopt", costs.import_time)
+    for action in ("save", "load"):
+        yield Row(f"{action} a checkpoint, ResNet-50", partial(costs.checkpoint, action))
+
+
+def _matrix() -> Iterator[Row]:
+    ahead = Faster(1)
+    fused, unfused = (FUSED, DEEPSPEED, OPTAX), (FOREACH, DEFAULT, COMPILED, DEEPSPEED, OPTAX)
+    for name, recipe in RULES.items():
+        targets = [ahead] if recipe.torch or recipe.optax else []
+        yield dense_row(name, "Llama 26M", fused if is_fused(recipe) else unfused, *targets)
+    for name in ("clip + AdamW", "clip + AdamW + EMA"):
+        yield dense_row(name, "Llama 26M", (*fused, COMPILED), ahead)
+    for name in ("8-bit AdamW", "bf16-state AdamW", "all-bf16 AdamW", "offload step"):
+        yield dense_row(name, "ViT-S", (FUSED, DEEPSPEED, BITSANDBYTES), ahead)
+    for shapes in ("14 elements", "MLP 235k", "MobileNetV2", "ViT-S", "prime sizes"):
+        yield dense_row("AdamW", shapes, fused, ahead)
+    yield dense_row("AdamW", "Llama 500M", (FUSED,), ahead)  # memory allows no second peer
+    for name in ("AdamW", "clip + AdamW"):  # XLA takes minutes to compile thousands of tensors
+        yield dense_row(name, "one huge, 3,000 tiny", (FUSED, DEEPSPEED), ahead)
+    yield dense_row("clip + AdamW", "prime sizes", fused, ahead, front="bind")
+    yield dense_row("momentum SGD", "MobileNetV2", fused, ahead, front="bind")
+    for layout in ("transposed", "misaligned"):
+        for front in ("bind", "symopt.torch"):
+            yield dense_row("AdamW", "ViT-S", (FUSED, DEEPSPEED), ahead, front=front, layout=layout)
+    for name, model in (
+        ("Adam", "14 elements"),
+        ("momentum SGD", "MLP 235k"),
+        ("Adam", "ViT-S"),
+        ("clip + AdamW + EMA", "ViT-S"),
+    ):
+        yield loop_row(name, model, (FUSED, DEEPSPEED), ahead)
+    yield loop_row("RMSprop", "MobileNetV2", (FOREACH, DEFAULT), ahead)
+    for name in ("row-wise Adagrad", "Adagrad", "Adam"):
+        yield sparse_row(name, "Zipf", ahead, width=100, count=30_011)
+        yield sparse_row(name, "uniform", ahead, width=24, count=2039, tables=7)
+
+
 def _gpu() -> Iterator[Row]:
     peers = (FUSED, FOREACH)
     for shapes in (*_TUNED, "Llama 500M"):
@@ -110,5 +196,10 @@ SUITES = {
     "rules": Suite("Every rule", list(_rules())),
     "sparse": Suite("Sparse rows", list(_sparse())),
     "narrow": Suite("Narrow storage", list(_narrow())),
+    "fronts": Suite("PyTorch and NumPy", list(_fronts())),
+    "minimize": Suite("Whole training steps", list(_minimize())),
+    "workers": Suite("Several workers", list(_workers())),
+    "costs": Suite("Starting, memory and checkpoints", list(_costs())),
+    "matrix": Suite("The matrix, on shapes that were not tuned to", list(_matrix())),
     "gpu": Suite("On a GPU", list(_gpu())),
 }

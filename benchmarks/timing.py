@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 from benchmarks.row import Outcome, Setup, is_peer
 
-# A step that times itself returns its metrics. Any other result is ignored.
+# A step that times itself returns its metrics, "step" among them. Any other result is ignored.
 Step = Callable[[], object]
 Contenders = Mapping[str, Callable[[], Step]]
 
@@ -20,8 +20,12 @@ _SECONDS_A_CONTENDER = 0.6  # after which one that is far behind stops
 _FAR_BEHIND = 2.5
 
 
-def race(contenders: Contenders, setup: Setup) -> Outcome:
-    """The median of each metric, and as "first" the time to build and take the first step."""
+def race(contenders: Contenders, setup: Setup, always_lead_in: bool = False) -> Outcome:
+    """The median of each metric, and as "first" the time to build and take the first step.
+
+    With `always_lead_in` even a long step is timed only right after one of its own, so that it
+    pays for whatever that one left behind.
+    """
     outcome = Outcome({"first": {}})
     steps: dict[str, Step] = {}
     for name, build in contenders.items():
@@ -48,7 +52,7 @@ def race(contenders: Contenders, setup: Setup) -> Outcome:
                 continue
             _wait_for_idle_threads()
             start = time.perf_counter()
-            samples[name] += _turn(steps[name])
+            samples[name] += _turn(steps[name], always_lead_in)
             spent[name] += time.perf_counter() - start
     for name, taken in samples.items():
         for metric in taken[0]:
@@ -69,11 +73,11 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _turn(step: Step) -> list[dict[str, float]]:
+def _turn(step: Step, always_lead_in: bool) -> list[dict[str, float]]:
     """A short step is repeated, without the first, which wakes threads and fills caches."""
     deadline = time.perf_counter() + _SECONDS_A_TURN
     taken = [_sample(step)]
-    if time.perf_counter() < deadline + _SECONDS_A_TURN:
+    if always_lead_in or time.perf_counter() < deadline + _SECONDS_A_TURN:
         taken = [_sample(step)]
         while time.perf_counter() < deadline:
             taken.append(_sample(step))
@@ -84,7 +88,7 @@ def _sample(step: Step) -> dict[str, float]:
     start = time.perf_counter()
     result = step()
     elapsed = time.perf_counter() - start
-    return result if isinstance(result, dict) else {"step": elapsed}
+    return result if isinstance(result, dict) and "step" in result else {"step": elapsed}
 
 
 def _has_had_enough(name: str, samples: dict[str, list[dict[str, float]]], spent: float) -> bool:

@@ -1,0 +1,130 @@
+"""What is measured besides a steady step: starting, memory, slow numbers, checkpoints."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import symopt as so
+from benchmarks import fronts
+from benchmarks.pages import ROOT
+from benchmarks.peers import FUSED, torch_step
+from benchmarks.recipes import RECIPES
+from benchmarks.row import SYMOPT, Outcome, Setup
+from benchmarks.tensors import Tensors
+from benchmarks.timing import Step, race
+from symopt.runtime.store import stored_bytes
+
+EARLY = "symopt early"
+_ADAMW = RECIPES["AdamW"]
+_ZERO_STEPS = 2000
+
+
+def after_zero_gradients(setup: Setup) -> Outcome:
+    """By then the moments are subnormal, unless they are flushed."""
+
+    def aged(contender: str) -> Step:
+        tensors = Tensors("MLP 235k", setup)
+        if contender == SYMOPT:
+            step, grads = fronts.execute_step(_ADAMW, tensors), list[Any](tensors.grads)
+        else:
+            step = torch_step(contender, _ADAMW, tensors.params)
+            grads = [param.grad for param in tensors.params]
+        step()
+        for grad in grads:
+            grad[...] = 0
+        for _ in range(_ZERO_STEPS):
+            step()
+        return step
+
+    early = partial(fronts.execute_step, _ADAMW, Tensors("MLP 235k", setup))
+    return race({SYMOPT: partial(aged, SYMOPT), EARLY: early, FUSED: partial(aged, FUSED)}, setup)
+
+
+def _python(*arguments: object, **environment: str) -> str:
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.check_output(command, text=True, cwd=ROOT, env=os.environ | environment)
+
+
+def _start(count: int, size: int, cold: bool = False) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as empty:
+        caches = dict.fromkeys(("XDG_CACHE_HOME", "POCL_CACHE_DIR") if cold else (), empty)
+        return dict(json.loads(_python("-m", "benchmarks.startup", count, size, **caches)))
+
+
+def first_step(count: int, cold: bool, setup: Setup) -> Outcome:
+    """In a new process, from an empty graph. It includes starting and checking the driver."""
+    scale = 0.01 if setup.quick else 1
+    if not cold:
+        _start(int(1000 * scale), 1000)
+    taken = {n: _start(int(n * scale), 1000, cold)["seconds"] for n in {1000, count}}
+    growth = taken[count] / taken[1000]
+    return Outcome({"step": {SYMOPT: taken[count]}, "times as long": {SYMOPT: growth}})
+
+
+def memory_overhead(setup: Setup) -> Outcome:
+    """Peak memory beyond weights, gradients and moments, less that of a model with no size."""
+    count, size = 150, 8000 if setup.quick else 800_000
+    needed = 16 * count * size
+    # Only the second runs count, as the first may hold the peak of the driver's compiler.
+    peaks = [_start(*model)["bytes"] for model in 2 * [(count, size), (1, 1)]]
+    grown = peaks[2] - peaks[3]
+    return Outcome({"share": {SYMOPT: grown / needed - 1}})
+
+
+def state_size(rule: str, setup: Setup) -> Outcome:
+    tensors, graph = Tensors("GPT-2", setup), so.Graph()
+    weights = [graph.zeros(shape) for shape in tensors.shapes]
+    RECIPES[rule].symopt().make_multiple(weights, list(map(graph.input, tensors.shapes)), graph)
+    state = [node for node in graph.variables.values() if node.attr.owner is not None]
+    size = sum(map(stored_bytes, state)) / tensors.elements
+    return Outcome({"bytes a parameter": {SYMOPT: size}})
+
+
+def import_time(setup: Setup) -> Outcome:
+    program = "import time; t = time.perf_counter(); import symopt; print(time.perf_counter() - t)"
+    times = [float(_python("-c", program)) for _ in range(1 if setup.quick else 5)]
+    return Outcome({"step": {SYMOPT: statistics.median(times)}})
+
+
+def checkpoint(action: str, setup: Setup) -> Outcome:
+    """Weights and moments. Both files reach the disk, and are loaded from the page cache."""
+    tensors = Tensors("ResNet-50", setup)
+
+    def ours(path: Path) -> Step:
+        stepper = so.bind(so.AdamW(), tensors.weights(), threads=setup.threads)
+        stepper.step(tensors.grads)
+        stepper.save(path)
+        return partial(getattr(stepper, action), path)
+
+    def theirs(path: Path) -> Step:
+        model = torch.nn.ParameterList(map(torch.nn.Parameter, tensors.params))
+        for param in model:
+            param.grad = torch.ones_like(param)
+        optimizer = torch.optim.AdamW(model, fused=True)
+        optimizer.step()
+
+        def save() -> None:
+            with path.open("wb") as file:
+                torch.save([model.state_dict(), optimizer.state_dict()], file)
+                file.flush()
+                os.fsync(file.fileno())
+
+        def load() -> None:
+            weights, state = torch.load(path)
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(state)
+
+        save()
+        return save if action == "save" else load
+
+    with tempfile.TemporaryDirectory() as folder:
+        paths = Path(folder, "symopt.safetensors"), Path(folder, "torch.pt")
+        return race({SYMOPT: partial(ours, paths[0]), "torch": partial(theirs, paths[1])}, setup)
