@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from symopt.codegen.dataflow import reshaped_in_place
-from symopt.codegen.passes import Pass, Result
+from symopt.codegen.dataflow import is_resident, value_args
+from symopt.codegen.passes import Pass, Result, is_one_row
 from symopt.errors import GraphError
 from symopt.graph.coding import BLOCK, is_blocked, stream_of
+from symopt.graph.lengths import is_batched, length_at
 from symopt.graph.node import TRANSPARENT, DType, Node, Shape, Tier, broadcasts_to, row_shape
 
 
@@ -39,6 +40,17 @@ class Operand(NamedTuple):
     level: Level
     strides: int = 0  # for a broadcast operand: how many runs of axes it has
     blocks: str | None = None  # the kind of 8-bit state, whose scales are the next operand
+    columns: bool = False  # it is indexed by the position within a row
+
+
+class Product(NamedTuple):
+    """The operands of a matrix product. No left one stands for a row of ones."""
+
+    left: int | None
+    right: int
+    left_transposed: bool
+    right_transposed: bool
+    vectors: int  # of 16 columns in a tile: fewer for a narrow result
 
 
 class Instruction(NamedTuple):
@@ -46,15 +58,26 @@ class Instruction(NamedTuple):
 
     - `scalar` (a field of the scalars table), `cast`, `row_reduce` (an operation),
       `narrowed` (a dtype)
-    - `load` (an operand), whose argument, if any, says whether there is anything to read
+    - `load` (an operand) and `product` (a `Product`), whose arguments say whether there is
+      anything to read
+    - `lookup` (a table operand), with a row's index and then such arguments; `one_hot` of an index
     - `listed` (a keys operand), `merge` (a keys operand and a values operand)
     """
 
     op: str
     args: tuple[int, ...]
-    attr: Hashable
+    attr: Any
     dtype: DType
     level: Level
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        """The operands whose elements it reads."""
+        if self.op == "product":
+            return tuple(number for number in self.attr[:2] if number is not None)
+        if self.op == "merge":
+            return (self.attr[1],)
+        return (self.attr,) if self.op in ("load", "lookup") else ()
 
 
 class Store(NamedTuple):
@@ -77,20 +100,31 @@ class Body(NamedTuple):
     by_rows: bool = False
     listed: int | None = None  # the keys operand whose rows are the only ones visited
     sequential: bool = False  # a repeated row is visited once for each key
+    elastic: bool = False  # the size follows the batch, so a fixed number of chunks share the work
+    product: Instruction | None = None
 
 
 @dataclass(eq=False)
 class Binding:
-    """The parameters that make a body one tensor's pass."""
+    """The parameters that make a body one tensor's pass. Lengths may be `Batched`."""
 
     stage: int
     size: int  # rows, for a pass that goes by rows
     width: int = 1
+    depth: int = 0  # of its matrix product
     places: list[Place] = field(default_factory=list)
     strides: list[int] = field(default_factory=list)  # (inner, extent, stride) for each run
     scalars: list[Node] = field(default_factory=list)
     nodes: dict[int, Node] = field(default_factory=dict)  # by instruction, for names
     count: Node | None = None  # the step number of the weight that it updates
+
+    def at(self, batch: int) -> Binding:
+        """With the lengths that this batch size gives."""
+        lengths = [self.size, self.width, self.depth, *self.strides]
+        if not is_batched(*lengths):
+            return self
+        size, width, depth, *strides = (length_at(length, batch) for length in lengths)
+        return replace(self, size=size, width=width, depth=depth, strides=strides)
 
 
 def extract(each: Pass, term_of: dict[Node, tuple[Node, int]]) -> tuple[Body, Binding]:
@@ -132,6 +166,8 @@ class _Extraction:
             each.split is not None,
             None if listed is None else self._keys(listed),
             self._is_sequential(listed),
+            is_batched(rows, width),
+            None if each.product is None else self._instructions[self._index[each.product]],
         )
 
     def _is_sequential(self, listed: Node | None) -> bool:
@@ -163,21 +199,25 @@ class _Extraction:
         operands = each.operands_of(node)
         args = tuple([self._index[arg] for arg in operands])
         match node.op:
-            case "reduce" | "total":
+            case "reduce" | "total" | "exchange":
                 return self._load(Place("folded", node), node)
             case "listed":
                 return self._emit("listed", (), self._keys(node), node, Level.ROW)
             case "input" if node.attr.duplicates:
-                operand = self._operand(Place("input", node), node.shape, node.attr.storage)
+                operand = self._operand(Place("input", node), node.shape)
                 return self._emit("merge", (), (self._keys(node), operand), node, Level.ELEMENT)
-            case "variable" | "input" | "reshape":
-                source = reshaped_in_place(node) if node.op == "reshape" else node
-                if source is None:
-                    return self._load(Place("temporary", node.args[0]), node)
-                if source.op == "input":
-                    gated = operands[0] in each.gate and node.shape == each.shape
-                    return self._load(Place("input", source), node, () if gated else args)
-                return self._load(self._variable(source), node)
+            case "variable" | "input" | "reshape" | "transpose":
+                source = value_args(node)[0] if node.args else node
+                gated = all(flag in each.gate for flag in operands) and node.shape == each.shape
+                return self._load(self._place(source), node, () if gated else args)
+            case "scatter":
+                values, indices = value_args(node)
+                operand = self._operand(self._place(values), node.shape)
+                return self._emit("merge", (), (self._keys(indices), operand), node, Level.ELEMENT)
+            case "lookup" | "one_hot":
+                return self._indexed(node, args)
+            case "product":
+                return self._emit("product", args, self._product(node), node, Level.ELEMENT)
             case "row_reduce":
                 return self._emit("row_reduce", args, node.attr[0], node, Level.ROW)
             case op if op in TRANSPARENT or (op == "assign" and len(args) == 1):
@@ -186,34 +226,56 @@ class _Extraction:
         attr = node.attr if node.op == "narrowed" else None
         return self._emit("where" if node.op == "assign" else node.op, args, attr, node, level)
 
-    def _variable(self, variable: Node) -> Place:
-        return Place("snapshot" if variable in self._pass.snapshots else "variable", variable)
+    def _place(self, source: Node) -> Place:
+        if not is_resident(source):
+            return Place("temporary", source)
+        if source.op == "input":
+            return Place("input", source)
+        return Place("snapshot" if source in self._pass.snapshots else "variable", source)
 
     def _keys(self, node: Node) -> int:
-        source = node.graph.inputs[node.attr.name]
-        return self._operand(Place("keys", source), (), source.dtype)
+        return self._operand(Place("keys", node.graph.inputs[node.attr.name]))
+
+    def _indexed(self, node: Node, guards: tuple[int, ...]) -> int:
+        *table, indices = value_args(node)
+        assert self._row_shape is not None
+        operand = self._operand(Place("input", indices), "rows")
+        index = self._emit("load", guards, operand, indices, Level.ROW)
+        if not table:
+            return self._emit("one_hot", (index,), None, node, Level.ELEMENT)
+        operand = self._operand(self._place(table[0]), "columns")
+        return self._emit("lookup", (index, *guards), operand, node, Level.ELEMENT)
+
+    def _product(self, node: Node) -> Product:
+        *left, right = (self._operand(self._place(source)) for source in value_args(node))
+        _, self.binding.depth, *transposed = node.attr
+        vectors = next((v for v in (1, 2) if length_at(self.binding.width, 64) <= 16 * v), 4)
+        return Product(left[0] if left else None, right, transposed[0], transposed[1], vectors)
 
     def _load(self, place: Place, node: Node, guard: tuple[int, ...] = ()) -> int:
-        operand = self._operand(place, node.shape, _storage(place))
+        transposed = node.op == "transpose" and place.node is not node
+        operand = self._operand(place, node.shape, _strides(node) if transposed else None)
         return self._emit("load", guard, operand, node, self._operands[operand].level)
 
-    def _operand(self, place: Place, shape: Shape, storage: DType) -> int:
-        key = (place, shape)
+    def _operand(
+        self, place: Place, view: Shape | str | None = None, strides: Shape | None = None
+    ) -> int:
+        """`view` is the shape that the memory is read in, "rows" or "columns", or else nothing."""
+        if place.kind in ("folded", "partials"):
+            view = None
+        key = (place, view, strides)
         if key not in self._operand_of:
             self._operand_of[key] = len(self._operands)
             self.binding.places.append(place)
-            uniform = place.kind in ("folded", "partials", "keys")
-            self._operands.append(
-                Operand(storage, Level.TENSOR) if uniform else self._access(shape, storage)
-            )
+            self._operands.append(self._access(view, strides, _storage(place)))
             if place.kind == "variable" and is_blocked(place.node):
-                self._add_scales(place.node, shape)
+                self._add_scales(place.node, None if strides else view)
         return self._operand_of[key]
 
-    def _add_scales(self, variable: Node, shape: Shape) -> None:
-        split = self._pass.split
-        whole_blocks = split is None or self.binding.width % BLOCK == 0 or split == 1 < len(shape)
-        if not (whole_blocks and variable.shape == shape == self._pass.shape):
+    def _add_scales(self, variable: Node, view: object) -> None:
+        own_rows = self._pass.split in (None, int(variable.ndim > 1))
+        whole = variable.shape == view == self._pass.shape
+        if not (whole and (own_rows or self.binding.width % BLOCK == 0)):
             raise GraphError(
                 f"{variable!r} is 8-bit state, which is read and written in whole blocks. To "
                 "reshape, broadcast or reduce it over fewer axes, declare it with kind='exact'."
@@ -222,17 +284,24 @@ class _Extraction:
         self._operands.append(Operand(variable.attr.storage, Level.TENSOR))
         self.binding.places.append(Place("scales", variable))
 
-    def _access(self, shape: Shape, storage: DType) -> Operand:
-        if shape == self._pass.shape:
-            return Operand(storage, Level.ELEMENT)
-        if shape == self._row_shape:
-            return Operand(storage, Level.ROW)
-        if math.prod(shape) == 1:
-            return Operand(storage, Level.TENSOR)
-        level, target = Level.ELEMENT, self._pass.shape
-        if self._row_shape is not None and broadcasts_to(shape, self._row_shape):
+    def _access(self, view: Shape | str | None, strides: Shape | None, storage: DType) -> Operand:
+        level, target, split = Level.ELEMENT, self._pass.shape, self._pass.split
+        if not isinstance(view, tuple):
+            level = {None: Level.TENSOR, "rows": Level.ROW, "columns": Level.ELEMENT}[view]
+            return Operand(storage, level, columns=view == "columns")
+        if strides is None:
+            if view == target:
+                return Operand(storage, Level.ELEMENT)
+            if view == self._row_shape:
+                return Operand(storage, Level.ROW)
+            if math.prod(view) == 1:
+                return Operand(storage, Level.TENSOR)
+            if split is not None and is_one_row(view, target, split):
+                return Operand(storage, Level.ELEMENT, columns=True)
+        if self._row_shape is not None and broadcasts_to(view, self._row_shape):
             level, target = Level.ROW, self._row_shape
-        runs = [] if math.prod(shape) == math.prod(target) else _runs(shape, target)
+        in_order = strides is None and math.prod(view) == math.prod(target)
+        runs = [] if in_order else _runs(view, strides or _packed(view), target)
         self.binding.strides += [number for run in runs for number in run]
         return Operand(storage, level, len(runs))
 
@@ -242,7 +311,7 @@ class _Extraction:
         conditions = [self._index[c] for c in result.conditions if c not in self._pass.gate]
         if result.kind in ("partials", "term"):
             total = result.total or self._term_of.get(result.node) or (result.node, None)
-            operand = self._operand(Place("partials", *total), (), result.node.dtype)
+            operand = self._operand(Place("partials", *total))
             reduction = total[0].attr if total[0].op == "total" else total[0].attr[0]
             return Store(operand, value, tuple(conditions), level, reduction)
         place = Place(result.kind, result.node)
@@ -251,7 +320,7 @@ class _Extraction:
                 conditions.remove(condition)
                 args = (condition, value, self._load(place, result.node))
                 value = self._emit("where", args, None, result.node, Level.ELEMENT)
-        operand = self._operand(place, result.shape, _storage(place))
+        operand = self._operand(place, result.shape)
         key = tuple(self._index[node] for node in result.key)
         stream = stream_of(result.node.attr.role) if key else 0
         return Store(operand, value, tuple(conditions), level, None, key, stream)
@@ -264,14 +333,25 @@ def _storage(place: Place) -> DType:
     return stored
 
 
-def _runs(shape: Shape, target: Shape) -> list[tuple[int, int, int]]:
+def _packed(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _strides(transpose: Node) -> Shape:
+    packed = _packed(transpose.args[0].shape)
+    return tuple(packed[axis] for axis in transpose.attr)
+
+
+def _runs(shape: Shape, strides: Shape, target: Shape) -> list[tuple[int, int, int]]:
     """Position p of `target` is element sum(p // inner % extent * stride) of `shape`."""
     runs: list[tuple[int, int, int]] = []
-    inner = stride = 1
-    for have, want in zip(reversed(shape), reversed(target), strict=False):
-        if have > 1 and runs and runs[-1][0] * runs[-1][1] == inner:
-            runs[-1] = (runs[-1][0], runs[-1][1] * have, runs[-1][2])
-        elif have > 1:
-            runs.append((inner, have, stride))
-        inner, stride = inner * want, stride * have
+    inner = 1
+    for have, stride, want in zip(*map(reversed, (shape, strides, target)), strict=False):
+        if have != 1:
+            first, extent, step = runs[-1] if runs else (0, 0, 0)
+            if runs and (first * extent, step * extent) == (inner, stride):
+                runs[-1] = (first, extent * have, step)
+            else:
+                runs.append((inner, have, stride))
+        inner *= want
     return runs

@@ -5,16 +5,13 @@ from collections.abc import Iterable
 from symopt.codegen.body import Level, Store
 from symopt.codegen.expressions import Expressions, literal
 from symopt.codegen.kernel import Kernel
-from symopt.codegen.prelude import C_TYPES, STORAGE_TYPES, Prelude
+from symopt.codegen.prelude import C_TYPES, STORAGE_TYPES, Prelude, block
+from symopt.codegen.tiles import tile_lines
 from symopt.graph.node import DType
 from symopt.graph.operations import IDENTITIES
 
 _PREFETCH_BYTES = 1024
 _PREFETCH_KEYS = 16
-
-
-def block(header: str, lines: Iterable[str]) -> list[str]:
-    return [f"{header} {{", *(f"  {line}" for line in lines), "}"]
 
 
 class ChunkFunction:
@@ -39,11 +36,11 @@ class ChunkFunction:
     def lines(self) -> list[str]:
         if self.keys:
             self.prelude.keys()
-        lines = [*self._pointers(), *self.c.declare(self._at(Level.TENSOR)), *self._range()]
+        lines = [*self._pointers(), *self.c.declare(self._at(Level.TENSOR))]
         for store in self.reductions:
             name = self._accumulator(store)
             lines.append(self._start(name, store.reduction, self._dtype(store), store.level))
-        lines += self._rows() if self.body.by_rows else self._final_sweep("begin", "end")
+        lines += self._pieces()
         for store in self.reductions:
             name, op = self._accumulator(store), store.reduction
             total = self._finish(name, op, self._dtype(store), store.level, "GROUP_SIZE")
@@ -51,6 +48,28 @@ class ChunkFunction:
             first = "if (get_local_id(0) == 0) " * self.gpu
             lines.append(f"{first}{self.names[store.operand]}[chunk] = {name}_total;")
         return lines
+
+    def _pieces(self) -> list[str]:
+        """A chunk is one piece of the tensor, or every so many if their number follows the batch."""
+        lines, pieces = [], "(tensor->size + tensor->chunk - 1) / tensor->chunk"
+        piece = "piece" if self.body.elastic else "chunk"
+        if self.body.product is None:
+            work = self._range(piece)
+        else:
+            columns = self.kernel.tile_columns
+            lines.append(f"const long across = MAX((width + {columns - 1}) / {columns}, 1);")
+            pieces += " * across"
+            work = [
+                *self._range(f"{piece} / across"),
+                f"const long left = {piece} % across * {columns};",
+            ]
+            work += tile_lines(self.c)
+        work += self._rows() if self.body.by_rows else self._final_sweep("begin", "end")
+        if not self.body.elastic:
+            return lines + work
+        lines.append(f"const long pieces = {pieces};")
+        chunks = self.kernel.target.listed_chunks
+        return lines + block(f"for (long piece = chunk; piece < pieces; piece += {chunks})", work)
 
     def _at(self, level: Level, phase: int = 0) -> list[int]:
         return [
@@ -86,10 +105,10 @@ class ChunkFunction:
     def _gate(self, level: Level) -> list[str]:
         return [self.c[k] for k in self.body.gate if self.body.instructions[k].level is level]
 
-    def _range(self) -> list[str]:
+    def _range(self, piece: str) -> list[str]:
         """A chunk with nothing to do is empty, so that it meets every barrier all the same."""
         if self.body.listed is None:
-            lines = ["const long begin = chunk * tensor->chunk;"]
+            lines = [f"const long begin = {piece} * tensor->chunk;"]
             end = "MIN(begin + tensor->chunk, tensor->size)"
         else:
             keys, chunks = self.names[self.body.listed], self.kernel.target.listed_chunks
@@ -110,8 +129,11 @@ class ChunkFunction:
             inner.append(f"const int active = {live};")
         elif self._gate(Level.ROW):
             inner.append(f"if (!({live})) continue;")
-        span = ("row * width", "row_end")
-        inner.append(f"const long row_end = (row + {'active' if self.gpu else 1}) * width;")
+        span, first, last = ("row_begin", "row_end"), "", "width"
+        if self.body.product is not None:
+            first, last = " + left", f"MIN(left + {self.kernel.tile_columns}, width)"
+        last = f"(active ? {last} : 0)" if self.gpu else last
+        inner.append(f"const long row_begin = row * width{first}, row_end = row * width + {last};")
         for phase in range(1, max(self.phase, default=0) + 1):
             inner += self._row_reductions(phase, *span)
             inner += self.c.declare(self._at(Level.ROW, phase))
@@ -163,11 +185,11 @@ class ChunkFunction:
 
     def _prefetch_rows(self, keys: str) -> list[str]:
         ahead = [f"const long later = KEY_ROW({keys}, k + {_PREFETCH_KEYS});"]
-        places = self.kernel.bindings[0].places
+        merged = [each.attr[1] for each in self.body.instructions if each.op == "merge"]
         for number, (name, operand) in enumerate(zip(self.names, self.body.operands, strict=True)):
-            sparse = places[number].kind == "input" and places[number].node.attr.duplicates
+            sparse = number in merged
             row = f"KEY_POSITION({keys}, k + {_PREFETCH_KEYS})" if sparse else "later"
-            if number in self._streams():
+            if number in self._streams() and not operand.columns:
                 line = 64 // operand.storage.itemsize
                 ahead += [
                     f"for (long j = 0; j < MIN(width, {8 * line}); j += {line})"
@@ -199,10 +221,11 @@ class ChunkFunction:
         if not stores:
             return []
         inner = self._elements([k for store in stores for k in (store.value, *store.conditions)])
-        if not self.gpu and self.body.listed is None:
+        if not self.gpu and self.body.listed is None and self.body.product is None:
             prefetch = (
                 f"PREFETCH((size_t)({self.names[k]} + i) + {_PREFETCH_BYTES});"
                 for k in self._streams()
+                if not self.body.operands[k].columns
             )
             inner = [*prefetch, *inner]
         return self._sweep(begin, end, inner + [self._store(store) for store in stores])
@@ -255,10 +278,7 @@ class ChunkFunction:
         combine = self.prelude.combine(str(op), dtype, lanes if vector else 1)
         new = f"{combine}({name}, {self.c.at(value, level)})"
         if vector:
-            numbers = ", ".join(map(str, range(lanes)))
-            used = self.prelude.define(
-                f"LANES{lanes}", f"#define LANES{lanes} (int{lanes})({numbers})"
-            )
+            used = self.prelude.lane_numbers(lanes)
             masks = [self.c[k] for k in conditions if self.body.instructions[k].level is level]
             new = self.c.select(" & ".join([f"({used} < n)", *masks]), new, name, dtype)
         return f"{self._only_if(conditions)}{name} = {new};"

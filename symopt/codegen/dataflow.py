@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from symopt.graph.node import TRANSPARENT, Node, Shape, Tier, row_shape, unwrap
+from symopt.graph.node import TRANSPARENT, Node, Shape, Tier, row_shape
 
 # Passes run at even stages; the folds that finish their reductions run at the odd ones between.
 STAGE_STRIDE = 2
 
+# Operations that pick elements out of memory, so their arguments must lie there.
+ADDRESSING = frozenset({"reshape", "transpose", "product", "lookup", "one_hot", "scatter"})
 # Values that a pass reads from memory.
-LOADED = frozenset({"variable", "input", "listed", "reduce", "total", "reshape"})
+LOADED = ADDRESSING | {"variable", "input", "listed", "reduce", "total", "exchange"}
 
 
 class Rows(NamedTuple):
@@ -17,6 +19,7 @@ class Rows(NamedTuple):
 
     shape: Shape
     split: int
+    product: Node | None = None  # the rows are visited tile by tile, as this is computed
 
     @property
     def row_shape(self) -> Shape:
@@ -24,7 +27,21 @@ class Rows(NamedTuple):
 
 
 def value_args(node: Node) -> tuple[Node, ...]:
+    if node.op in ADDRESSING:
+        return tuple(map(_flat_source, node.args))
     return node.args[:1] if node.op in TRANSPARENT else node.args
+
+
+def _flat_source(node: Node) -> Node:
+    while node.op in ("carry", "when", "stop_gradient", "reshape"):
+        node = node.args[0]
+    return node
+
+
+def is_resident(node: Node) -> bool:
+    """Whether the value lies in memory, in order, without any pass having put it there."""
+    plain = node.op in ("variable", "input") and node.tier is not Tier.HOST
+    return plain and node.attr.duplicates is None
 
 
 def postorder(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]]) -> list[Node]:
@@ -42,17 +59,10 @@ def postorder(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]])
     return list(done)
 
 
-def reshaped_in_place(reshape: Node) -> Node | None:
-    """The tensor whose own memory holds the value of `reshape`, if there is one."""
-    source = unwrap(reshape.args[0])
-    plain = source.op in ("variable", "input") and source.tier is not Tier.HOST
-    return source if plain and source.attr.duplicates is None else None
-
-
 class Dataflow:
     def __init__(self, nodes: list[Node]) -> None:
         self.ready: dict[Node, int] = {}  # the first stage whose passes can use the value
-        self.rows: dict[Node, Rows] = {}  # for values that hold a row reduction within the pass
+        self.rows: dict[Node, Rows] = {}  # for values that only a pass by those rows can compute
         self.sweep: dict[Node, Rows] = {}  # the same, and for reductions of such values
         self.family: dict[Node, Node] = {}  # the weight, or else input, that the value is about
         self.first_total: dict[Node, tuple[Node, int]] = {}  # where a reduction is first a term
@@ -64,15 +74,15 @@ class Dataflow:
 
     def is_cut(self, node: Node, arg: Node) -> bool:
         """Whether `node` must read `arg` from a temporary."""
-        if node.op == "reshape":
-            return reshaped_in_place(node) is None
+        if node.op in ADDRESSING:
+            return not is_resident(arg)
         return arg in self.rows and self.rows[arg] != self.sweep.get(node)
 
     def _visit(self, node: Node) -> None:
         args = value_args(node)
-        if self.rows or node.op == "row_reduce":
+        may_cut = self.rows or node.op in ADDRESSING or node.op == "row_reduce"
+        if may_cut:
             self._find_rows(node, args)
-        may_cut = self.rows or node.op == "reshape"
         ready, family = 0, None
         for arg in args:
             cut = may_cut and self.is_cut(node, arg)
@@ -93,17 +103,43 @@ class Dataflow:
             self.family[node] = node if node.attr.owner is None else node.attr.owner
         elif node.op == "assign":
             self.family[node] = self.family.get(node.attr[0], node.attr[0])
-        elif family is not None and node.op != "total":
+        elif family is not None and node.op not in ("total", "exchange"):
             self.family[node] = family
 
     def _find_rows(self, node: Node, args: tuple[Node, ...]) -> None:
-        if node.op == "row_reduce":
-            self.rows[node] = self.sweep[node] = Rows(args[0].shape, node.attr[1])
-        elif node.op == "reduce" or node.op not in LOADED:
+        rows = _own_rows(node)
+        if rows is None and (node.op == "reduce" or node.op not in LOADED):
             shape = args[0].shape if node.op == "reduce" else node.shape
-            for rows in filter(None, map(self.rows.get, args)):
-                if shape in (rows.shape, rows.row_shape):
-                    self.sweep[node] = rows
-                    if node.op != "reduce":
-                        self.rows[node] = rows
-                    return
+            fitting = [
+                rows
+                for rows in filter(None, map(self.rows.get, args))
+                if self._continues(rows, shape, args)
+            ]
+            rows = min(fitting, key=lambda rows: rows.product is None, default=None)
+        if rows is not None:
+            self.sweep[node] = rows
+            if node.op != "reduce":
+                self.rows[node] = rows
+
+    def _continues(self, rows: Rows, shape: Shape, args: tuple[Node, ...]) -> bool:
+        if rows.product is None:
+            return shape in (rows.shape, rows.row_shape)
+        # A product is too dear to compute twice, so it is stored rather than kept waiting.
+        return shape == rows.shape and all(
+            self.ready[arg] + STAGE_STRIDE * (self.rows.get(arg, rows) != rows)
+            <= self.ready[rows.product]
+            for arg in args
+        )
+
+
+def _own_rows(node: Node) -> Rows | None:
+    match node.op:
+        case "row_reduce":
+            return Rows(node.args[0].shape, node.attr[1])
+        case "product":
+            return Rows(node.shape, node.attr.split, node)
+        case "lookup" | "one_hot":
+            return Rows(node.shape, node.args[-1].ndim)
+        case "scatter":
+            return Rows(node.shape, 1)
+    return None

@@ -13,7 +13,7 @@ from symopt.codegen.body import Instruction, Level, Store
 from symopt.codegen.kernel import Kernel, label_of
 from symopt.codegen.prelude import C_TYPES, STORAGE_TYPES, Prelude, vector_type
 from symopt.graph.coding import BFLOAT16, BLOCK, FLOAT16
-from symopt.graph.node import BOOL, FLOAT32, FLOAT64, DType
+from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT64, DType
 from symopt.graph.operations import OPERATIONS
 
 _INFIX = frozenset({"add", "sub", "mul", "div"})
@@ -133,8 +133,15 @@ class Expressions:
         match each.op:
             case "scalar":
                 return f"scalars->{self.kernel.fields[attr].name}"
-            case "load":
+            case "load" | "lookup":
                 return self._load(each)
+            case "one_hot":
+                label = f"(int)({self[each.args[0]]} - (i - row * width))"
+                return f"{self.prelude.lane_numbers(self.lanes)} == {label}"
+            case "product":
+                if self.kernel.target.kind == "gpu":
+                    return "tile[(at - begin) / (GROUP_SIZE / team)]"
+                return "tile[row - begin][(i - row_begin) / 16]"
             case "listed":
                 keys = self.kernel.operand_names[attr]
                 return f"{keys}_first < {keys}_last"
@@ -182,31 +189,33 @@ class Expressions:
         number: Any = each.attr
         operand, pointer = self.kernel.body.operands[number], self.kernel.operand_names[number]
         guards = [self[arg] for arg in each.args]
+        row = f" + {guards.pop(0)} * width" if each.op == "lookup" else ""
         if each.level is not Level.ELEMENT:
             guards += ["live"] * (each.level is Level.ROW)
             index = self._index(number, "row") if each.level is Level.ROW else "0"
-            value = self._element(operand.storage, pointer, index)
+            value = self.element(operand.storage, pointer, index)
         elif operand.blocks:
             function = codecs.block_access(self.prelude, "load", operand.blocks)
             value = f"{function}({self._block(number)}, n)"
         elif operand.strides:
             elements = (
-                self._element(operand.storage, pointer, self._index(number, f"(i + {k})"))
+                self.element(operand.storage, pointer, self._index(number, f"(i + {k})"))
                 for k in range(self.lanes)
             )
             kind, sign = self.type(each.dtype, each.level), "-" * (each.dtype == BOOL)
             value = f"({kind})({', '.join(sign + element for element in elements)})"
         else:
-            value = self._vector(operand.storage, f"{pointer} + i")
+            position = "(i - row * width)" if operand.columns else "i"
+            value = self.vector(operand.storage, f"{pointer}{row} + {position}")
         zero = f"({self.type(each.dtype, each.level)})0"
         return f"{' && '.join(guards)} ? {value} : {zero}" if guards else value
 
-    def _element(self, storage: DType, pointer: str, index: str) -> str:
+    def element(self, storage: DType, pointer: str, index: str) -> str:
         return self._decoded(storage, f"{pointer}[{index}]", 1)
 
-    def _vector(self, storage: DType, address: str) -> str:
+    def vector(self, storage: DType, address: str) -> str:
         value = f"{self.prelude.access('load', STORAGE_TYPES[storage], self.lanes)}({address}, n)"
-        if storage not in (FLOAT32, FLOAT64):
+        if storage not in (FLOAT32, FLOAT64, INT64):
             value = f"CONVERT({value}, uint{self.lanes})"
         return self._decoded(storage, value, self.lanes)
 
@@ -231,7 +240,7 @@ class Expressions:
     def _merge(self, each: Instruction, keys_number: int, values_number: int) -> str:
         storage = self.kernel.body.operands[values_number].storage
         kind, scalar = self.type(each.dtype, each.level), STORAGE_TYPES[storage]
-        row = self._vector(storage, "values + KEY_POSITION(keys, k) * width")
+        row = self.vector(storage, "values + KEY_POSITION(keys, k) * width")
         name = self.prelude.define(
             f"merge_{storage.name}_{self.lanes}",
             f"""

@@ -8,7 +8,7 @@ from symopt.codegen.dataflow import postorder, value_args
 from symopt.graph.node import INT64, DType, Node, Tier
 from symopt.graph.step import Step
 
-HOST_LEAVES = frozenset({"const", "hyper", "variable", "present", "readback"})
+HOST_LEAVES = frozenset({"const", "hyper", "variable", "present", "batch", "readback"})
 
 
 class HostInstruction(NamedTuple):

@@ -13,12 +13,14 @@ from symopt.codegen.body import Binding, Body, Place
 from symopt.codegen.dataflow import STAGE_STRIDE
 from symopt.codegen.target import Target
 from symopt.graph.coding import BLOCK
+from symopt.graph.lengths import is_batched, length_at, shape_at
 from symopt.graph.node import BOOL, INT32, DType, Node, constant_value
 from symopt.graph.tensor import Array
 
 # What may name something in source. Tensors' names never do.
 _PLAIN = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _LEAST_KEYS_IN_A_CHUNK = 32
+_USUAL_BATCH = 64  # for choices that affect speed alone
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Kernel:
         geometry = ["first_chunk", "size", "chunk"]
         if self.body.by_rows:
             geometry += ["width", "team"] if self.target.kind == "gpu" else ["width"]
+        geometry += ["depth"] * (self.body.product is not None)
         strides = [
             f"{name[:-3]}_{part}{run}"
             for name, operand in zip(self.operand_names, self.body.operands, strict=True)
@@ -107,38 +110,62 @@ class Kernel:
             return max(binding.size, 1)
         if self.body.listed is not None:
             return 1 if self.target.kind == "gpu" else _LEAST_KEYS_IN_A_CHUNK
-        width = max(binding.width, self.lanes) if self.body.by_rows else 1
+        if self.body.product is not None:
+            return self.target.tile_rows
+        width = max(length_at(binding.width, _USUAL_BATCH), self.lanes) if self.body.by_rows else 1
         return max(self.target.chunk // width, 1)
 
     def chunks(self, binding: Binding) -> int:
-        if self.body.listed is not None:
+        if self.body.listed is not None or self.body.elastic:
             return self.target.listed_chunks
-        return max(-(-binding.size // self.chunk_length(binding)), 1)
+        across = -(-binding.width // self.tile_columns) if self.body.product is not None else 1
+        return max(-(-binding.size // self.chunk_length(binding)) * across, 1)
+
+    @cached_property
+    def tile_columns(self) -> int:
+        assert self.body.product is not None
+        return 16 * int(self.body.product.attr.vectors if self.target.kind == "cpu" else 4)
 
     @property
     def is_fold(self) -> bool:
         return self.stage > 0 and self.stage % STAGE_STRIDE == 1
 
-    def table(self) -> Array:
+    def table(self, batch: int = 0) -> Array:
         """The tensor table, with zeros for the addresses."""
+        table = np.zeros((len(self.bindings) + 1, len(self.columns)), np.int64)
+        table[:, len(self.body.operands) :] = [shape_at(row, batch) for row in self._geometry]
+        return table
+
+    @cached_property
+    def batched_entries(self) -> list[tuple[int, int, int]]:
+        """The row, column and `Batched` length of each entry that follows the batch size."""
+        return [
+            (row, column, length)
+            for row, lengths in enumerate(self._geometry)
+            if is_batched(*lengths)
+            for column, length in enumerate(lengths, len(self.body.operands))
+            if is_batched(length)
+        ]
+
+    @cached_property
+    def _geometry(self) -> list[tuple[int, ...]]:
         rows, first_chunk = [], 0
-        addresses = [0] * len(self.body.operands)
+        has_product = self.body.product is not None
         for binding in self.bindings:
             geometry = [first_chunk, binding.size, self.chunk_length(binding)]
             if self.body.by_rows:
                 geometry.append(binding.width)
                 if self.target.kind == "gpu":
-                    geometry.append(self._team(binding.width))
-            rows.append(addresses + geometry + binding.strides)
+                    geometry.append(self._team(self.tile_columns if has_product else binding.width))
+            rows.append((*geometry, *[binding.depth] * has_product, *binding.strides))
             first_chunk += self.chunks(binding)
-        rows.append([*addresses, first_chunk] + [0] * (len(self.columns) - len(addresses) - 1))
-        return np.array(rows, np.int64)
+        return [*rows, (first_chunk, *[0] * (len(rows[0]) - 1))]
 
     def _team(self, width: int) -> int:
         """Work-items that share a row: a power of two."""
         if self.body.sequential:
             return self.target.group_size
-        vectors = max(-(-width // self.lanes), 1)
+        vectors = max(-(-length_at(width, _USUAL_BATCH) // self.lanes), 1)
         return min(1 << (vectors - 1).bit_length(), self.target.group_size)
 
     @cached_property

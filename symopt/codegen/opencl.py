@@ -1,9 +1,10 @@
 """A program's source: for each kernel its tables, its chunk function and the schedule."""
 
-from symopt.codegen.chunk import ChunkFunction, block
+from symopt.codegen.chunk import ChunkFunction
 from symopt.codegen.kernel import Kernel
-from symopt.codegen.prelude import C_TYPES, Prelude
+from symopt.codegen.prelude import C_TYPES, Prelude, block
 from symopt.codegen.target import Target
+from symopt.codegen.tiles import shared_words
 from symopt.graph.node import FLOAT64
 
 # Both schedules do the chunks of table rows [first, last). The other arguments are table entries.
@@ -48,7 +49,7 @@ _CPU = (
 
 _GPU = (
     """\
-  __local ulong shared[GROUP_SIZE];
+  __local ulong shared[{shared}];
   const long groups = get_num_groups(0);
   for (long chunk = first_chunk + get_group_id(0); chunk < last_chunk; chunk += groups) {{
 """
@@ -87,6 +88,6 @@ def _kernel_source(kernel: Kernel, prelude: Prelude) -> str:
         "\n".join(block("typedef struct", fields or ["int unused;"])) + f" {name}_scalars;",
         "\n".join(block(signature, ChunkFunction(kernel, prelude).lines())),
         "__attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))\n" * gpu
-        + (_SIGNATURE + (_GPU if gpu else _CPU)).format(name=name),
+        + (_SIGNATURE + (_GPU if gpu else _CPU)).format(name=name, shared=shared_words(kernel)),
     ]
     return "\n\n".join(parts)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from symopt.codegen.dataflow import (
+    ADDRESSING,
     LOADED,
     STAGE_STRIDE,
     Dataflow,
     Rows,
+    is_resident,
     postorder,
-    reshaped_in_place,
     value_args,
 )
 from symopt.errors import GraphError
@@ -44,6 +47,7 @@ class Pass:
     stage: int
     shape: Shape
     split: int | None = None  # set when the pass must see its shape as rows
+    product: Node | None = None
     results: list[Result] = field(default_factory=list)
     snapshots: set[Node] = field(default_factory=set)  # variables read from an earlier copy
     temporaries: set[Node] = field(default_factory=set)  # values that an earlier pass stored
@@ -55,10 +59,8 @@ class Pass:
         if node.tier is Tier.HOST or node in self.temporaries:
             return ()
         if node.op in LOADED:
-            source = reshaped_in_place(node) if node.op == "reshape" else node
-            if source is not None and source.op == "input" and source.attr.duplicates is None:
-                return source.conditions  # an absent input must not be read
-            return ()
+            # An absent input must not be read.
+            return tuple(c for source in _resident_sources(node) for c in source.conditions)
         if node.op == "assign" and all(c in self.gate for c in node.attr[1]):
             return node.args[1:2]
         return value_args(node)
@@ -66,9 +68,12 @@ class Pass:
     def variables_read(self) -> Iterable[tuple[Node, Node]]:
         """Each node that loads a variable, with that variable."""
         for node in self.nodes:
-            source = reshaped_in_place(node) if node.op == "reshape" else node
-            if source is not None and source.op == "variable" and source.tier is not Tier.HOST:
-                yield node, source
+            if node.op in LOADED and node not in self.temporaries:
+                yield from ((node, v) for v in _resident_sources(node) if v.op == "variable")
+
+
+def _resident_sources(node: Node) -> list[Node]:
+    return list(filter(is_resident, value_args(node) if node.op in ADDRESSING else [node]))
 
 
 class Fusion:
@@ -81,6 +86,7 @@ class Fusion:
     def __init__(self, step: Step, readbacks: Iterable[Node]) -> None:
         self.flow = Dataflow(step.nodes)
         self.folds: list[Node] = []  # reductions and totals whose value some pass reads
+        self.exchanges: list[Node] = []  # folds that the host continues over other processes
         self.term_of: dict[Node, tuple[Node, int]] = {}  # reductions that a total folds directly
         self.passes: list[Pass] = []
         self._open: dict[object, Pass] = {}
@@ -95,7 +101,8 @@ class Fusion:
         anchored = [*final.items(), *((result.node, result) for result in dict.fromkeys(wanted))]
         last = max((self.flow.ready[anchor] for anchor, _ in anchored), default=0)
         for anchor, result in anchored:
-            self._add(result, last, anchor)
+            early = result.kind != "variable" and anchor in self.flow.rows
+            self._add(result, self.flow.ready[anchor] if early else last, anchor)
         self._add_what_is_read(step.nodes, {anchor for anchor, _ in anchored})
 
         for each in self.passes:
@@ -122,16 +129,17 @@ class Fusion:
 
     def _add(self, result: Result, stage: int, anchor: Node) -> None:
         rows = self.flow.sweep.get(anchor) if result.kind == "partials" else None
-        shape, split = rows or self.flow.rows.get(anchor) or (result.shape, None)
-        key: tuple[object, ...] = (stage, self.flow.family.get(anchor, anchor), shape, result.total)
+        shape, split, product = rows or self.flow.rows.get(anchor) or (result.shape, None, None)
+        family = self.flow.family.get(anchor, anchor) if product is None else product
+        key: tuple[object, ...] = (stage, family, shape, result.total)
         found = self._open.get(key)
-        if found and split and found.split not in (None, split):
+        if found and split is not None and found.split not in (None, split):
             key += (split,)
             found = self._open.get(key)
         if found is None or len(found.results) >= _MOST_RESULTS:
-            found = self._open[key] = Pass(stage, shape)
+            found = self._open[key] = Pass(stage, shape, product=product)
             self.passes.append(found)
-        found.split = found.split or split
+        found.split = found.split if split is None else split
         found.results.append(result)
 
     def _add_what_is_read(self, nodes: list[Node], needed: set[Node]) -> None:
@@ -148,6 +156,8 @@ class Fusion:
                 continue
             if node.op == "reduce":
                 reductions.append(node)
+            elif node.op == "exchange":
+                self.exchanges.append(node)
             for arg in value_args(node):
                 needed.add(arg)
                 if self.flow.is_cut(node, arg) and arg not in temporaries:
@@ -158,6 +168,7 @@ class Fusion:
             result = Result("partials", node, node.args[0], conditions)
             self._add(result, self.flow.ready[node] - STAGE_STRIDE, node)
         self.folds.reverse()
+        self.exchanges.reverse()
 
     def _add_terms(self, total: Node) -> list[Node]:
         """Returns the terms that are not reductions which `total` alone folds."""
@@ -180,12 +191,12 @@ class Fusion:
             if all(condition in result.conditions for result in each.results)
             and condition not in rows
             and (
-                not condition.shape
-                or condition.op == "listed"
+                (not condition.shape and (each.shape or condition.tier is not Tier.DATA))
+                or (condition.op == "listed" and each.product is None)
                 or (by_first_axis and condition.shape == row_shape(each.shape) != each.shape)
             )
         )
-        own = each.split and Rows(each.shape, each.split)
+        own = None if each.split is None else Rows(each.shape, each.split, each.product)
 
         def children(node: Node) -> tuple[Node, ...]:
             if rows.get(node, own) != own:
@@ -242,8 +253,9 @@ def _given(node: Node) -> tuple[Node, ...]:
 
 
 def _split(each: Pass) -> int | None:
-    """A pass goes by rows if it reduces them, lists them, or reads one value for each."""
-    split = each.split or (1 if any(condition.shape for condition in each.gate) else None)
+    """A pass goes by rows if it reduces them, lists them, or reads a value per row or column."""
+    masked = any(condition.shape for condition in each.gate)
+    split = 1 if each.split is None and masked else each.split
     for node in each.nodes:
         if node.op == "listed" or (node.op == "input" and node.attr.duplicates):
             fits = each.shape if node.op == "input" else row_shape(each.shape)
@@ -259,20 +271,30 @@ def _split(each: Pass) -> int | None:
     if split is None and len(each.shape) > 1 and not blocked:
         narrow = {node.shape for node in each.nodes if node.op in LOADED} - {each.shape}
         splits = range(1, len(each.shape))
-        return next((k for k in splits if row_shape(each.shape, k) in narrow), None)
+        by_row = (k for k in splits if row_shape(each.shape, k) in narrow)
+        by_column = (k for k in splits if any(is_one_row(s, each.shape, k) for s in narrow))
+        return next(chain(by_row, by_column), None)
     return split
+
+
+def is_one_row(shape: Shape, target: Shape, split: int) -> bool:
+    """Whether `shape` broadcasts to `target` by being repeated for every row."""
+    padded = (1,) * (len(target) - len(shape)) + shape
+    return padded == (1,) * split + target[split:] and math.prod(shape) != 1
 
 
 def _merge_order(one: Pass, other: Pass) -> tuple[Pass, Pass] | None:
     """The two passes as (kept, absorbed), if one sweep can do the work of both."""
     if one is other or len(one.results) + len(other.results) > _MOST_RESULTS // 2:
         return None
+    if one.product is not None or other.product is not None:
+        return None
     if one.shape == other.shape:
         compatible = None in (one.split, other.split) or one.split == other.split
         return (one, other) if compatible else None
     for wide, narrow in ((one, other), (other, one)):
         fits = wide.shape and narrow.shape == row_shape(wide.shape, wide.split or 1)
-        reduces = any(node.op == "row_reduce" for node in narrow.nodes)
+        reduces = any(node.op in ("row_reduce", "lookup", "scatter") for node in narrow.nodes)
         if fits and not reduces and narrow.split in (None, wide.split or 1):
             return wide, narrow
     return None

@@ -1,5 +1,6 @@
 """The macros and helper functions that kernels call. A program holds only those it uses."""
 
+from collections.abc import Iterable
 from string import Template
 
 from symopt.codegen.target import SLOT_SHIFT, Target
@@ -8,7 +9,7 @@ from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from symopt.graph.operations import OPERATIONS
 
 C_TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "int", INT32: "int", INT64: "long"}
-STORAGE_TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "uchar"}
+STORAGE_TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "uchar", INT64: "long"}
 STORAGE_TYPES |= {BFLOAT16: "ushort", FLOAT16: "ushort", EIGHT_BIT: "uchar"}
 _SIZES = {name: dtype.itemsize for dtype, name in STORAGE_TYPES.items()}
 
@@ -25,6 +26,7 @@ _HEADER = """\
 #define PREFETCH(address)
 #endif
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -32,7 +34,7 @@ _HEADER = """\
    the rest lane by lane. The outer loop unrolls, so n is a constant where it matters. */
 #define WHOLE 32
 #define SWEEP(begin, end, lanes, step, aligned) \\
-  _Pragma("unroll") \\
+  UNROLL \\
   for (long rest = 0, i = (begin); rest < 2; ++rest) \\
     for (int n; n = rest ? MIN((end) - i, lanes) : WHOLE, \\
                 rest ? i < (end) : (aligned) && i + (lanes) <= (end); i += (step))
@@ -44,13 +46,13 @@ _TEMPLATES = {
 INLINE $V load_$V(__global const $T *p, int n) {
   if (n == WHOLE) return LOAD_$V(p);
   $V x = 0;
-  _Pragma("unroll") for (int k = 0; k < $L; ++k) if (k < n) (($T *)&x)[k] = p[k];
+  UNROLL for (int k = 0; k < $L; ++k) if (k < n) (($T *)&x)[k] = p[k];
   return x;
 }""",
     "store": """
 INLINE void store_$V(__global $T *p, int n, $V x) {
   if (n == WHOLE) STORE_$V(p, x);
-  else _Pragma("unroll") for (int k = 0; k < $L; ++k) if (k < n) p[k] = (($T *)&x)[k];
+  else UNROLL for (int k = 0; k < $L; ++k) if (k < n) p[k] = (($T *)&x)[k];
 }""",
     "unaligned": """
 #ifdef NATIVE
@@ -70,7 +72,7 @@ typedef $V __attribute__((aligned(1))) unaligned_$V;
     "sqrt": """
 INLINE $V sqrt_$V($V x) {
 #ifdef NATIVE
-  _Pragma("unroll") for (int k = 0; k < $L; ++k) (($T *)&x)[k] = __builtin_sqrt$F((($T *)&x)[k]);
+  UNROLL for (int k = 0; k < $L; ++k) (($T *)&x)[k] = __builtin_sqrt$F((($T *)&x)[k]);
   return x;
 #else
   return sqrt(x);
@@ -114,6 +116,10 @@ INLINE long start_of_run(__global const ulong *keys, long k) {
   if (k >= KEY_COUNT(keys)) return KEY_COUNT(keys);
   return k ? first_key_from(keys, k, KEY_ROW(keys, k - 1) + 1) : 0;
 }"""
+
+
+def block(header: str, lines: Iterable[str]) -> list[str]:
+    return [f"{header} {{", *(f"  {line}" for line in lines), "}"]
 
 
 def vector_type(scalar: str, lanes: int) -> str:
@@ -201,6 +207,10 @@ INLINE {scalar} {name}(__local ulong *memory, int team, {scalar} x) {{
   return x;
 }}""",
         )
+
+    def lane_numbers(self, lanes: int) -> str:
+        numbers = ", ".join(map(str, range(lanes)))
+        return self.define(f"LANES{lanes}", f"#define LANES{lanes} (int{lanes})({numbers})")
 
     def keys(self) -> None:
         self.define("keys", _KEYS)

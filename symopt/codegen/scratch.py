@@ -1,10 +1,13 @@
 """The memory that a program needs beside its variables and inputs."""
 
+import bisect
+import heapq
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from symopt.codegen.body import Place
 from symopt.codegen.kernel import Kernel
+from symopt.graph.lengths import length_at, monomial
 from symopt.graph.node import Node
 
 READBACK_BYTES = 8
@@ -24,14 +27,19 @@ READBACKS = Region("readbacks")
 
 
 class Scratch:
+    """`sizes` are in bytes, and may be `Batched`."""
+
     def __init__(
         self,
         kernels: list[Kernel],
         term_of: dict[Node, tuple[Node, int]],
         readbacks: Iterable[Node],
+        exchanges: Iterable[Node],
     ) -> None:
         self.readbacks = {node: k * READBACK_BYTES for k, node in enumerate(readbacks)}
-        self.sizes = {READBACKS: len(self.readbacks) * READBACK_BYTES, REDUCTIONS: 0}  # in bytes
+        self.sizes = {READBACKS: len(self.readbacks) * READBACK_BYTES, REDUCTIONS: 0}
+        self._shared: dict[Place, Region] = {}
+        self._share_temporaries(kernels)
         self._offsets: dict[Place, int] = {}
         chunks: dict[Node, dict[Place, int]] = {}  # the partial results of each reduction or total
         for kernel in kernels:
@@ -40,9 +48,8 @@ class Scratch:
                     place = binding.places[store.operand]
                     if place.kind == "partials":
                         chunks.setdefault(place.node, {})[place] = kernel.chunks(binding)
-                    elif place.kind in ("output", "temporary", "snapshot"):
-                        region, _ = self.locate(place)
-                        self.sizes[region] = place.node.size * place.node.dtype.itemsize
+                    elif place.kind in ("output", "snapshot"):
+                        self.sizes[self.locate(place)[0]] = _bytes(place.node)
         for node, counts in chunks.items():
             self._reserve(Place("partials", node), 0)
             for place in sorted(counts, key=lambda place: place.position or 0):
@@ -56,6 +63,11 @@ class Scratch:
             else:
                 binding.size = sum(chunks[node].values())
             self._reserve(Place("folded", node), node.dtype.itemsize)
+        for node in exchanges:
+            self._reserve(Place("folded", node), node.dtype.itemsize)
+
+    def sizes_at(self, batch: int) -> dict[Region, int]:
+        return {region: length_at(size, batch) for region, size in self.sizes.items()}
 
     def locate(self, place: Place) -> tuple[Region, int]:
         """The region that holds `place`, and the offset there in bytes."""
@@ -65,8 +77,37 @@ class Scratch:
             return READBACKS, self.readbacks[place.node]
         if place.kind == "scales":
             return Region("variable", place.node), place.node.size
+        if place.kind == "temporary":
+            return self._shared[place], 0
         return Region(place.kind, place.node), 0
+
+    def _share_temporaries(self, kernels: list[Kernel]) -> None:
+        """A temporary takes the memory of one whose last reader's stage is over."""
+        stages: dict[Place, list[int]] = {}
+        for binding in (binding for kernel in kernels for binding in kernel.bindings):
+            for place in binding.places:
+                if place.kind == "temporary":
+                    stages.setdefault(place, []).append(binding.stage)
+        busy: list[tuple[int, int, Region]] = []
+        free: dict[int, list[tuple[int, int, Region]]] = {}  # by power of the batch size, ascending
+        for number, (place, used) in enumerate(stages.items()):
+            while busy and busy[0][0] < used[0]:
+                _, order, region = heapq.heappop(busy)
+                factor, power = monomial(self.sizes[region])
+                bisect.insort(free.setdefault(power, []), (factor, order, region))
+            factor, power = monomial(size := _bytes(place.node))
+            region, held = Region("temporary", place.node), -1
+            if spare := free.get(power):
+                held, _, region = spare.pop(min(bisect.bisect(spare, (factor,)), len(spare) - 1))
+            if held < factor:
+                self.sizes[region] = size
+            self._shared[place] = region
+            heapq.heappush(busy, (used[-1], number, region))
 
     def _reserve(self, place: Place, size: int) -> None:
         self._offsets[place] = self.sizes[REDUCTIONS] + -self.sizes[REDUCTIONS] % 16
         self.sizes[REDUCTIONS] = self._offsets[place] + size
+
+
+def _bytes(node: Node) -> int:
+    return node.size * node.dtype.itemsize

@@ -30,8 +30,13 @@ class Target:
         return 16384 if self.kind == "cpu" else 16 * self.group_size
 
     @property
+    def tile_rows(self) -> int:
+        """Of a matrix product. On a GPU each work-item holds 16 of a tile's values."""
+        return 128 if self.kind == "cpu" else self.group_size // 4
+
+    @property
     def listed_chunks(self) -> int:
-        """Pieces into which the rows of one sparse gradient are cut, however many they are."""
+        """Chunks for work whose size only a step knows: the rows of a sparse gradient, a batch."""
         return 64 if self.kind == "cpu" else 4 * self.group_size
 
 

@@ -8,10 +8,10 @@ from symopt.errors import CompilerBug
 def verify(kernels: list[Kernel]) -> None:
     writers = _single_writers(kernels)
     for kernel in kernels:
-        read = [each.attr for each in kernel.body.instructions if each.op == "load"]
+        read = [operand for each in kernel.body.instructions for operand in each.reads]
         for binding in kernel.bindings:
             for operand in read:
-                _check_read(binding.places[operand], binding, writers)  # type: ignore[call-overload]
+                _check_read(binding.places[operand], binding, writers)
 
 
 def _single_writers(kernels: list[Kernel]) -> dict[Place, Binding]:
@@ -29,6 +29,8 @@ def _single_writers(kernels: list[Kernel]) -> dict[Place, Binding]:
 
 
 def _check_read(place: Place, reader: Binding, writers: dict[Place, Binding]) -> None:
+    if place.node.op == "exchange" and place.kind == "folded":
+        place = Place("folded", place.node.args[0])
     writer = writers.get(place)
     if place.kind == "variable":
         if writer is not None and writer is not reader and writer.stage <= reader.stage:

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from symopt.graph.coding import decode, encode, noise, stream_of
+from symopt.graph.lengths import length_at, shape_at
 from symopt.graph.node import TRANSPARENT, Node, constant_value
 from symopt.graph.operations import IDENTITIES, OPERATIONS
+from symopt.graph.ranks import exchange
 from symopt.graph.sparse import SparseRows, densified, listed_mask, without_repeats
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
@@ -43,19 +45,25 @@ def _evaluate_once(
     given = {node.attr: fed for node, fed in feeds.items() if fed is not None}
     wanted = {*step.assignments.values(), *step.outputs}
     values: dict[Node, Any] = {}
+    batch = step.batch_size([feeds.get(node) for node in step.inputs])
     with np.errstate(all="ignore"):
         for node, finished in _with_last_uses(step.nodes):
             if node.op == "variable":
                 value: Any = decode(node, read(node))
             elif node.op in ("input", "listed"):
                 value = given.get(node.attr, 0)
-                if isinstance(value, SparseRows):
-                    value = (densified if node.op == "input" else listed_mask)(value, node)
+                if node.op == "listed" and node.attr in given:
+                    value = listed_mask(getattr(value, "indices", value), node)
+                elif isinstance(value, SparseRows):
+                    value = densified(value, node)
+            elif node.op == "batch":
+                value = batch
             elif node.op == "present":
                 value = node.attr in given
             else:
-                value = _compute(node, [values[arg] for arg in node.args])
-            values[node] = np.broadcast_to(np.asarray(value, node.dtype), node.shape)
+                value = _compute(node, [values[arg] for arg in node.args], batch)
+            shape = shape_at(node.shape, batch)
+            values[node] = np.broadcast_to(np.asarray(value, node.dtype), shape)
             for arg in finished - wanted:
                 del values[arg]
     updated = {v: _stored(v, new, values[new], read) for v, new in step.assignments.items()}
@@ -91,7 +99,7 @@ def _with_last_uses(nodes: list[Node]) -> Iterator[tuple[Node, set[Node]]]:
         yield node, {arg for arg in node.args if last_user[arg] is node}
 
 
-def _compute(node: Node, args: list[Any]) -> Any:
+def _compute(node: Node, args: list[Any], batch: int) -> Any:
     match node.op:
         case "const" | "size":
             return constant_value(node)
@@ -102,7 +110,19 @@ def _compute(node: Node, args: list[Any]) -> Any:
         case "narrowed":
             return args[0].astype(node.attr)
         case "reshape":
-            return args[0].reshape(node.shape)
+            return args[0].reshape(shape_at(node.shape, batch))
+        case "transpose":
+            return args[0].transpose(node.attr)
+        case "product":
+            return _product(node, args, batch)
+        case "lookup":
+            return args[0][args[1]]
+        case "scatter":
+            return densified(SparseRows(args[1], args[0]), node)
+        case "one_hot":
+            return args[0][..., None] == np.arange(node.shape[-1])
+        case "exchange":
+            return exchange([node], args)[0]
         case "call":
             return node.attr(args[0].item())
         case "check":
@@ -119,6 +139,18 @@ def _compute(node: Node, args: list[Any]) -> Any:
             op, first = node.attr
             return _reduce(op, args[0], axis=tuple(range(first, node.ndim)), keepdims=True)
     return OPERATIONS[node.op].numpy(*args)
+
+
+def _product(node: Node, factors: list[Array], batch: int) -> Array:
+    how, shape = node.attr, shape_at(node.shape, batch)
+    (rows, columns), depth = how.rows_and_columns(shape), length_at(how.depth, batch)
+    left = factors[0] if len(factors) == 2 else np.ones(depth, node.dtype)
+    left = left.reshape(depth, rows).T if how.left_transposed else left.reshape(rows, depth)
+    right = factors[-1]
+    right = (
+        right.reshape(columns, depth).T if how.right_transposed else right.reshape(depth, columns)
+    )
+    return np.reshape(left @ right, shape)
 
 
 def _reduce(op: str, values: Array, axis: Any = None, keepdims: bool = False) -> Any:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from symopt.errors import GraphError
+from symopt.graph.layout import reshape as reshape
 from symopt.graph.node import FLOAT32, FLOAT64, Node, Operand, Tier, cast, derive, elementwise
 
 
@@ -63,16 +64,9 @@ def astype(x: Node, dtype: DTypeLike) -> Node:
     raise GraphError(f"Cannot convert {x!r} to {dtype}: arithmetic is float32 or float64.")
 
 
-def reshape(x: Node, shape: tuple[int, ...]) -> Node:
-    """The elements of `x` in another shape, one of whose lengths may be -1."""
-    try:
-        shape = np.broadcast_to(False, x.shape).reshape(shape).shape
-    except (TypeError, ValueError):
-        raise GraphError(f"Cannot reshape {x!r} to {shape}.") from None
-    if shape == x.shape:
-        return x
-    conditions = tuple(condition for condition in x.conditions if not condition.shape)
-    return derive("reshape", (x,), shape, shape=shape, conditions=conditions, tier=Tier.DATA)
+def stop_gradient(x: Node) -> Node:
+    """`x`, as a constant for `grad`."""
+    return x if x.tier is Tier.HOST else derive("stop_gradient", (x,))
 
 
 def call(function: Callable[[int], float], count: Node) -> Node:

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from symopt.errors import GraphError, StructureError, near_matches
 from symopt.graph.coding import NARROW, encode
-from symopt.graph.functions import reshape
+from symopt.graph.layout import reshape
+from symopt.graph.lengths import BATCH, is_batched
 from symopt.graph.node import (
     BOOL,
     FLOAT32,
@@ -30,9 +31,10 @@ from symopt.graph.node import (
     row_shape,
     unwrap,
 )
+from symopt.graph.ranks import Spread
 from symopt.graph.settings import Assumption, Setting
 from symopt.graph.storage import Storage
-from symopt.graph.tensor import Array, Snapshots, Tensor, checked_dtype, checked_shape
+from symopt.graph.tensor import Array, ShapeLike, Snapshots, Tensor, checked_dtype, checked_shape
 
 Per = Literal["element", "row", "tensor", "step"]
 Kind = Literal["signed", "square", "exact"]
@@ -59,6 +61,8 @@ class Graph:
         self.assumptions: dict[Hashable, Assumption] = {}
         # Run before compiling, for what can be judged only on the finished graph.
         self.checks: dict[Hashable, Callable[[], None]] = {}
+        self.optimizers: dict[Any, None] = {}  # those that have built updates here
+        self.spreads: dict[Node, Spread] = {}
         self._snapshots = Snapshots()
         self._stages: dict[tuple[str, str], Owner] = {}
         self._uncounted: dict[Node, dict[Node, Node]] = {}
@@ -69,7 +73,7 @@ class Graph:
         """A persistent tensor that starts as a copy of `initial`."""
         name = self._new_name(name, "variable")
         array = np.asarray(initial)
-        dtype = checked_dtype(name, array.dtype, array.shape)
+        dtype = checked_dtype(name, array.dtype, not array.shape)
         snapshot = self._snapshots.add(array.astype(dtype, copy=False))
         return self._variable(Tensor(name, "weight", dtype, snapshot=snapshot), array.shape)
 
@@ -79,18 +83,23 @@ class Graph:
         """A variable that starts at zero, for weights that are written or attached later."""
         name = self._new_name(name, "variable")
         shape = checked_shape(name, shape)
-        return self._variable(Tensor(name, "weight", checked_dtype(name, dtype, shape)), shape)
+        return self._variable(Tensor(name, "weight", checked_dtype(name, dtype, not shape)), shape)
 
     def input(
-        self, shape: int | Iterable[int], dtype: DTypeLike = "float32", name: str | None = None
+        self, shape: ShapeLike, dtype: DTypeLike = "float32", name: str | None = None
     ) -> Node:
-        """A tensor given anew at each step. Feeding `None` skips the updates that need it."""
+        """A tensor given anew at each step. Feeding `None` skips the updates that need it.
+
+        A length of None is the batch size, which each step takes from the arrays it is fed.
+        An integer input holds indices or labels.
+        """
         name = self._new_name(name, "input")
-        shape = checked_shape(name, shape)
-        storage = checked_dtype(name, dtype, shape)
-        if storage == INT64:
-            raise GraphError(f"The input {name!r} is an integer; inputs are floats or booleans.")
-        return self._input(Tensor(name, "mask" if storage == BOOL else "grad", storage), shape)
+        shape = checked_shape(name, shape, batched=True)
+        if is_batched(*shape) and BATCH not in shape:
+            raise GraphError(f"No length of {name!r}, {shape}, tells the batch size: use None.")
+        storage = checked_dtype(name, dtype, bool(shape))
+        role = {BOOL: "mask", INT64: "indices"}.get(storage, "grad")
+        return self._input(Tensor(name, role, storage), shape)
 
     def sparse_input(
         self,
@@ -108,7 +117,7 @@ class Graph:
         """
         name = self._new_name(name, "input")
         shape = checked_shape(name, shape)
-        storage = checked_dtype(name, dtype, shape)
+        storage = checked_dtype(name, dtype, False)
         if not shape or storage == BOOL:
             raise GraphError(f"The sparse input {name!r} needs floats and at least one axis.")
         mode = (str(duplicates).lower(), str(unlisted).lower())
@@ -214,6 +223,10 @@ class Graph:
         if companion is None or weight is not variable:
             return weight
         return storage.refined(variable, companion)
+
+    def distribute(self, tensors: Iterable[Node], spread: Spread) -> None:
+        """Say how a weight and its gradient lie across processes, before any rule sees them."""
+        self.spreads.update({as_node(tensor, self): spread for tensor in tensors})
 
     def when(self, value: Node, condition: Node, like: Node | None = None) -> Node:
         """`value`, on which updates act only where `condition`, a flag or a row mask, holds."""
@@ -346,7 +359,7 @@ class Graph:
         self, op: str, tensor: Tensor, shape: Shape, tier: Tier, conditions: tuple[Node, ...] = ()
     ) -> Node:
         dtype: DType = FLOAT32 if tensor.storage in NARROW else tensor.storage
-        precision = FLOAT32 if dtype in (FLOAT32, BOOL) else FLOAT64
+        precision = FLOAT64 if dtype == FLOAT64 or tier is Tier.HOST else FLOAT32
         return intern(self, op, (), tensor, shape, dtype, tier, precision, conditions)
 
     def _input(self, tensor: Tensor, shape: Shape, *masks: Node) -> Node:

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from symopt.errors import GraphError
+from symopt.graph.lengths import Batched, broadcast_shapes, monomial
+from symopt.graph.lengths import Shape as Shape
 from symopt.graph.operations import OPERATIONS
 
 if TYPE_CHECKING:
     from symopt.graph.graph import Graph
 
 DType: TypeAlias = np.dtype[Any]
-Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Node | float"
 
 BOOL: DType = np.dtype(np.bool_)
@@ -28,7 +29,7 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 # Operations whose value is that of their first argument.
-TRANSPARENT = frozenset({"carry", "when", "keyed", "refined"})
+TRANSPARENT = frozenset({"carry", "when", "keyed", "refined", "broadcast", "stop_gradient"})
 
 
 class Tier(IntEnum):
@@ -47,10 +48,13 @@ class Node:
 
     - `variable`, `input` (a `Tensor`), `const` (a hex float), `size` (a number of elements),
       `hyper` (a `Setting` and a position in it), `present` (an input: was it fed?),
-      `listed` (a sparse input: which of its rows were fed?)
-    - `cast` (a dtype), `reshape` (a shape), `call` and `check` (a host function)
+      `listed` (a sparse or integer input: which rows does it name?), `batch` (the batch size)
+    - `cast` (a dtype), `call` and `check` (a host function), `stop_gradient`
+    - `reshape`, `broadcast`, `transpose` (the order of axes), `product` (a `Contraction`)
+    - `lookup` (is its gradient sparse?), `scatter`, `one_hot`: the last argument holds indices
     - `row_reduce` (operation, first reduced axis), `reduce` (operation, conditions) with the
-      arguments (tensor, gate), `total` (operation) over scalars
+      arguments (tensor, gate), `total` (operation) over scalars, `exchange` (operation, a
+      `Gather`) of a reduction over processes
     - `assign` (variable, conditions) with the arguments (gate, value, previous value)
     - `carry`: its first argument, and running it also runs the others
     - `when`: its first argument, with the second added to `conditions`
@@ -89,6 +93,33 @@ class Node:
         elif node.op == "refined":
             node = node.args[1]
         return str(node.attr.name) if node.op in ("variable", "input") else f"<{node.op}>"
+
+    @property
+    def T(self) -> Node:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Node:
+        from symopt.graph.layout import transpose
+
+        return transpose(self, _sequence(axes) or None)
+
+    def reshape(self, *shape: Any) -> Node:
+        from symopt.graph.layout import reshape
+
+        return reshape(self, _sequence(shape))
+
+    def __matmul__(self, other: Node) -> Node:
+        from symopt.graph.products import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Node) -> Node:
+        return as_node(other, self.graph) @ self
+
+    def __getitem__(self, indices: Node) -> Node:
+        from symopt.graph.indexing import lookup
+
+        return lookup(self, indices)
 
     def __repr__(self) -> str:
         return f"{self.name!r} ({self.dtype}, shape {self.shape})"
@@ -160,6 +191,12 @@ class Node:
         return elementwise("not", self)
 
 
+def _sequence(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """NumPy's methods take lengths one by one, or as one sequence."""
+    packed = len(arguments) == 1 and isinstance(arguments[0], Iterable)
+    return tuple(arguments[0]) if packed else arguments
+
+
 def intern(
     graph: Graph,
     op: str,
@@ -171,7 +208,7 @@ def intern(
     precision: DType = FLOAT64,
     conditions: tuple[Node, ...] = (),
 ) -> Node:
-    key = (op, args, attr)
+    key = (op, args, attr, shape)
     nodes = graph.nodes
     node = nodes.get(key)
     if node is None:
@@ -204,6 +241,15 @@ def constant_value(node: Node) -> float:
     return float.fromhex(node.attr[0]) if node.op == "const" else float(node.attr)
 
 
+def length_node(graph: Graph, length: Any) -> Node:
+    """A number of elements, as a value that never enters kernel source."""
+    factor, power = monomial(length)
+    node = intern(graph, "size", (), factor, (), INT64)
+    for _ in range(power):
+        node = node * intern(graph, "batch", (), None, (), INT64)
+    return node
+
+
 def as_node(value: object, graph: Graph) -> Node:
     if isinstance(value, Node):
         if value.graph is not graph:
@@ -217,6 +263,8 @@ def as_node(value: object, graph: Graph) -> Node:
         return constant(graph, int(value), INT64 if abs(int(value)) < 2**53 else FLOAT64)
     if isinstance(value, numbers.Real):
         return constant(graph, float(value), FLOAT64)
+    if isinstance(value, Batched):
+        return length_node(graph, value)
     raise GraphError(
         f"Expected a node or a real number, got {type(value).__name__}. "
         "Arrays enter a graph through graph.variable or graph.input."
@@ -245,6 +293,11 @@ def joint_conditions(nodes: Iterable[Node]) -> tuple[Node, ...]:
         if node.conditions and node.conditions != joint:
             joint = tuple(dict.fromkeys(joint + node.conditions)) if joint else node.conditions
     return joint
+
+
+def scalar_conditions(*nodes: Node) -> tuple[Node, ...]:
+    """What is left of their conditions once elements move, so that masks no longer fit."""
+    return tuple(condition for condition in joint_conditions(nodes) if not condition.shape)
 
 
 def is_flag(condition: Node) -> bool:
@@ -307,11 +360,11 @@ def _broadcast(op: str, args: list[Node]) -> Shape:
         if not shape:
             shape = arg.shape
         elif arg.shape and arg.shape != shape:
-            try:
-                shape = np.broadcast_shapes(shape, arg.shape)
-            except ValueError:
+            joint = broadcast_shapes(shape, arg.shape)
+            if joint is None:
                 operands = " and ".join(map(repr, args))
-                raise GraphError(f"Cannot {op} {operands}: the shapes do not broadcast.") from None
+                raise GraphError(f"Cannot {op} {operands}: the shapes do not broadcast.")
+            shape = joint
     return shape
 
 

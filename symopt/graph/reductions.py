@@ -1,4 +1,4 @@
-"""Reductions over rows, over a tensor and over many tensors."""
+"""Reductions over axes, over a tensor and over many tensors."""
 
 import math
 from collections.abc import Iterable
@@ -7,11 +7,11 @@ from typing import TypeAlias
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from symopt.errors import GraphError
-from symopt.graph.functions import equal, reshape, sqrt, where
+from symopt.graph.functions import equal, sqrt, where
+from symopt.graph.layout import broadcast_to, reshape, transpose
 from symopt.graph.node import (
     FLOAT32,
     FLOAT64,
-    INT64,
     Node,
     Tier,
     all_of,
@@ -20,14 +20,19 @@ from symopt.graph.node import (
     derive,
     intern,
     is_flag,
+    length_node,
+    scalar_conditions,
 )
+from symopt.graph.operations import IDENTITIES
+from symopt.graph.products import Contraction, product
+from symopt.graph.ranks import Spread, exchanged, refuse_shard, shard_of, spread_of
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 Tensors: TypeAlias = Node | Iterable[Node]
 
 
 def sum(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
-    """The sum of a tensor, of its trailing axes, or of every element in a list of tensors.
+    """The sum of a tensor, over some of its axes, or of every element in a list of tensors.
 
     In a list, a tensor whose gradient was not given adds nothing.
     """
@@ -47,11 +52,22 @@ def min(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
 def mean(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
     """Like `sum`, divided by the number of elements."""
     if isinstance(x, Node):
-        return sum(x, axis, keepdims=keepdims) / _count(x, _first_axis(x, axis))
+        total = sum(x, axis, keepdims=keepdims)
+        axes = _axes(x, axis)
+        if 0 in axes and _is_masked(x):
+            return total / sum(_ones(x), axis, keepdims=keepdims)
+        if len(axes) == x.ndim:
+            return total / size(x)
+        return total / length_node(x.graph, math.prod(x.shape[k] for k in axes))
     tensors = list(x)
     total = sum(tensors, axis)
-    counts = [where(_gate(tensor, masks=False), _count(tensor, 0), 0.0) for tensor in tensors]
-    return total / _total("add", [cast(count, total.dtype) for count in counts])
+    counts = [
+        _whole("add", _ones(t))
+        if _is_masked(t)
+        else where(_gate(t, masks=False), length_node(t.graph, t.size), 0.0)
+        for t in tensors
+    ]
+    return total / _joint("add", [cast(count, total.dtype) for count in counts], tensors)
 
 
 def norm(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
@@ -75,27 +91,26 @@ def row_max(x: Node) -> Node:
 
 def size(x: Node) -> Node:
     """The number of elements, as a value that never enters kernel source."""
-    return intern(x.graph, "size", (), x.size, (), INT64)
+    shape, shard = list(x.shape), shard_of(x)
+    if shard is not None and shard.full_shape is not None:
+        shape[shard.axis] = shard.full_shape[shard.axis]
+    return length_node(x.graph, math.prod(shape))
 
 
-def _count(x: Node, first: int) -> Node:
-    """How many elements of `x` a reduction from the axis `first` takes."""
-    if first == 0 and any(condition.shape for condition in x.conditions):
-        return sum(where(equal(x, x), 1.0, 1.0))  # ones, under the masks of `x`
-    return intern(x.graph, "size", (), math.prod(x.shape[first:]), (), INT64)
+def _is_masked(x: Node) -> bool:
+    return any(condition.shape for condition in x.conditions)
 
 
-def _first_axis(x: Node, axis: Axis) -> int:
-    if axis is None:
-        return 0
+def _ones(x: Node) -> Node:
+    """Ones, under the masks of `x`."""
+    return where(equal(x, x), 1.0, 1.0)
+
+
+def _axes(x: Node, axis: Axis) -> list[int]:
     try:
-        axes = sorted(normalize_axis_tuple(axis, x.ndim))
+        return sorted(normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim))
     except (TypeError, ValueError) as error:
         raise GraphError(f"Cannot reduce {x!r}: {error}.") from None
-    first = x.ndim - len(axes)
-    if axes != list(range(first, x.ndim)):
-        raise GraphError(f"Cannot reduce {x!r} over axis {axis}: only trailing axes reduce.")
-    return first
 
 
 def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool) -> Node:
@@ -103,26 +118,37 @@ def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool) -> Node:
         tensors = list(x)
         if not tensors or axis is not None or not isinstance(tensors[0], Node):
             raise GraphError("A reduction over a list takes at least one node, and no axis.")
-        graph = tensors[0].graph
-        return _total(op, [_reduce(op, as_node(t, graph), None, False) for t in tensors])
-    first = _first_axis(x, axis)
+        tensors = [as_node(tensor, tensors[0].graph) for tensor in tensors]
+        return _joint(op, [_whole(op, tensor) for tensor in tensors], tensors)
+    axes, shard = _axes(x, axis), shard_of(x)
     x = cast(x, x.precision)
-    kept = x.shape[:first] + (1,) * (x.ndim - first)
-    if axis is not None and first == x.ndim:
+    if axis is not None and not axes:
         return x
-    if first:
-        reduced = derive("row_reduce", (x,), (op, first), shape=kept)
-    elif x.tier is Tier.HOST:
+    kept = tuple(1 if k in axes else n for k, n in enumerate(x.shape))
+    shape = kept if keepdims else tuple(n for k, n in enumerate(x.shape) if k not in axes)
+    if len(axes) == x.ndim:
+        reduced = _whole(op, x)
+        return reshape(reduced if shard is None else exchanged(reduced, op, shard), shape)
+    if shard is not None and (shard.axis in axes or (not keepdims and axes[0] < shard.axis)):
+        refuse_shard(x, f"reduce axis {axis} of")
+    if axes[0] == x.ndim - len(axes):
+        return reshape(derive("row_reduce", (x,), (op, axes[0]), shape=kept), shape)
+    if 0 in axes and _is_masked(x):
+        x = broadcast_to(where(_gate(x, masks=True), x, IDENTITIES[op]), x.shape)
+    if op == "add" and axes[-1] == len(axes) - 1:
+        return product([x], shape, Contraction(0, math.prod(x.shape[: len(axes)])))
+    first = x.ndim - len(axes)
+    moved = transpose(x, [k for k in range(x.ndim) if k not in axes] + axes)
+    return reshape(_reduce(op, moved, tuple(range(first, x.ndim)), True), shape)
+
+
+def _whole(op: str, x: Node) -> Node:
+    """Over the elements that this process holds."""
+    x = cast(x, x.precision)
+    if x.tier is Tier.HOST:
         return x
-    else:
-        reduced = derive(
-            "reduce",
-            (x, _gate(x, masks=True)),
-            (op, _selecting(x, masks=True)),
-            shape=(),
-            conditions=tuple(condition for condition in x.conditions if not condition.shape),
-        )
-    return reshape(reduced, kept if keepdims else x.shape[:first])
+    args, attr = (x, _gate(x, masks=True)), (op, _selecting(x, masks=True))
+    return derive("reduce", args, attr, shape=(), conditions=scalar_conditions(x))
 
 
 def _selecting(x: Node, masks: bool) -> tuple[Node, ...]:
@@ -132,6 +158,16 @@ def _selecting(x: Node, masks: bool) -> tuple[Node, ...]:
 
 def _gate(x: Node, masks: bool) -> Node:
     return all_of(x.graph, _selecting(x, masks))
+
+
+def _joint(op: str, terms: list[Node], tensors: list[Node]) -> Node:
+    """The total of one term for each tensor. Only those that are spread cross ranks."""
+    groups: dict[Spread | None, list[Node]] = {}
+    for term, spread in zip(terms, map(spread_of, tensors), strict=True):
+        groups.setdefault(spread and Spread(spread.gather), []).append(term)
+    replicated = groups.pop(None, [])
+    shared = [exchanged(_total(op, each), op, spread) for spread, each in groups.items() if spread]
+    return shared[0] if len(shared) == 1 and not replicated else _total(op, replicated + shared)
 
 
 def _total(op: str, terms: list[Node]) -> Node:

@@ -28,9 +28,9 @@ def densified(rows: SparseRows, like: Node) -> Array:
     return dense
 
 
-def listed_mask(rows: SparseRows, like: Node) -> Array:
+def listed_mask(indices: Array, like: Node) -> Array:
     mask = np.zeros(like.shape, bool)
-    mask[rows.indices] = True
+    mask[indices] = True
     return mask
 
 

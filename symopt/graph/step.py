@@ -1,10 +1,16 @@
 """The part of a graph that one step runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from symopt.errors import GraphError
 from symopt.graph.graph import Graph
+from symopt.graph.indexing import index_limits
+from symopt.graph.lengths import BATCH
 from symopt.graph.node import Node, as_node, reachable, unwrap
 
 
@@ -16,6 +22,25 @@ class Step:
     outputs: list[Node]
     inputs: list[Node]
     variables: list[Node]
+
+    @cached_property
+    def index_limits(self) -> dict[Node, tuple[int, str]]:
+        return index_limits(self.nodes)
+
+    @cached_property
+    def batch_axes(self) -> dict[int, int]:
+        """By position among the inputs, the axis that tells the batch size."""
+        shapes = enumerate(node.shape for node in self.inputs)
+        return {position: shape.index(BATCH) for position, shape in shapes if BATCH in shape}
+
+    def batch_size(self, values: Sequence[Any]) -> int:
+        """That of the first value which tells one."""
+        for position, axis in self.batch_axes.items():
+            value = values[position]
+            shape = value.shape if hasattr(value, "shape") else np.shape(np.array(value, object))
+            if axis < len(shape):
+                return int(shape[axis])
+        return 0
 
 
 def select_step(
@@ -42,6 +67,9 @@ def select_step(
             assignments[variable] = node
     fed = {node.attr for node in nodes if node.op in ("input", "present", "listed")}
     inputs = [node for node in graph.inputs.values() if node.attr in fed]
+    uses_batch = any(node.op == "batch" or BATCH in node.shape for node in nodes)
+    if uses_batch and not any(BATCH in node.shape for node in inputs):
+        raise GraphError("This step uses the batch size, but none of the inputs that tell it.")
     variables = [node for node in nodes if node.op == "variable"]
     return Step(graph, nodes, assignments, output_nodes, inputs, variables)
 

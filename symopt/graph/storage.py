@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from dataclasses import dataclass
 from typing import ClassVar
@@ -10,6 +11,7 @@ from symopt.errors import GraphError
 from symopt.graph.coding import BFLOAT16, BLOCK, EIGHT_BIT, FLOAT16, NARROW, block_rows
 from symopt.graph.functions import equal, where
 from symopt.graph.node import FLOAT32, INT64, DType, Node, constant, derive
+from symopt.graph.ranks import shard_of
 
 STATE_DTYPES = ("float32", "bfloat16", "8bit")
 ROUNDINGS = ("stochastic", "kahan", "master", "nearest")
@@ -33,10 +35,12 @@ class Storage:
                 f"state_dtype={self.state_dtype!r} needs weights of up to 32 bits, not {weight!r}."
             )
         exact = self.state_dtype == "float32" or per != "element" or kind == "exact"
-        if exact or weight.size < LEAST_NARROWED:
+        shard = shard_of(weight)
+        shape = shard.full_shape if shard and shard.full_shape else weight.shape
+        if exact or math.prod(shape) < LEAST_NARROWED:
             return weight.precision
         # A block stays within a row, so short rows would spend more on scales than they save.
-        short = block_rows(weight.shape)[1] < BLOCK or (self.listed and weight.ndim == 1)
+        short = block_rows(shape)[1] < BLOCK or (self.listed and weight.ndim == 1)
         return EIGHT_BIT if self.state_dtype == "8bit" and not short else BFLOAT16
 
     def companion(self, weight: Node) -> tuple[str, DType] | None:
@@ -64,11 +68,9 @@ class Storage:
         return variable.attr.storage in NARROW and (is_state or self.rounding == "stochastic")
 
     def salt(self, weight: Node) -> Node:
-        return constant(
-            weight.graph,
-            zlib.crc32(f"{self.seed}/{weight.name}".encode(errors="backslashreplace")),
-            INT64,
-        )
+        shard = shard_of(weight)
+        name = f"{self.seed}/{weight.name}".encode(errors="backslashreplace")
+        return constant(weight.graph, zlib.crc32(name, shard.start if shard else 0), INT64)
 
 
 def _narrowed(value: Node, like: Node) -> Node:

@@ -1,5 +1,6 @@
 """What a graph knows about each of its variables and inputs."""
 
+import math
 import operator
 import tempfile
 import threading
@@ -13,10 +14,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from symopt.errors import GraphError
+from symopt.graph.lengths import BATCH, is_batched, monomial
 from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT64, DType, Node, Shape
 
 Array: TypeAlias = NDArray[Any]
+ShapeLike: TypeAlias = int | Iterable[int | None]
 
+MOST_ELEMENTS = 1 << 44  # a byte offset into float64 must fit a table entry
 _SNAPSHOT_MEMORY = 16 << 20
 
 
@@ -62,27 +66,34 @@ def as_bytes(contiguous: Array) -> Array:
     return contiguous.reshape(-1).view(np.uint8)
 
 
-def checked_shape(name: str, shape: int | Iterable[int]) -> Shape:
+def checked_shape(name: str, shape: ShapeLike, batched: bool = False) -> Shape:
+    """If `batched`, None stands for the batch size."""
+    given: Iterable[Any] = shape if isinstance(shape, Iterable) else [shape]
+    if batched:
+        given = [BATCH if length is None else length for length in given]
     try:
-        lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        lengths = tuple([n if batched and is_batched(n) else operator.index(n) for n in given])
     except TypeError:
         raise GraphError(f"The shape of {name!r} must be whole numbers, not {shape!r}.") from None
-    if any(length < 0 for length in lengths):
+    factors = [monomial(length)[0] for length in lengths]
+    if min(factors, default=0) < 0:
         raise GraphError(f"The shape of {name!r} has a negative length: {lengths}.")
+    if math.prod(filter(None, factors)) > MOST_ELEMENTS:
+        raise GraphError(f"{name!r} has shape {lengths}; the limit is {MOST_ELEMENTS:,} elements.")
     return lengths
 
 
-def checked_dtype(name: str, dtype: DTypeLike, shape: Shape) -> DType:
+def checked_dtype(name: str, dtype: DTypeLike, integers: bool) -> DType:
     try:
         given = np.dtype(dtype.lower() if isinstance(dtype, str) else dtype)
     except TypeError:
         raise GraphError(f"{name!r} has the unknown dtype {dtype!r}.") from None
-    if given.kind == "i" and not shape:
+    if given.kind in "iu" and integers:
         return INT64
     for known in (FLOAT32, FLOAT64, np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), BOOL):
         if known in (given, given.newbyteorder("=")):
             return known
     raise GraphError(
         f"{name!r} has dtype {given}; tensors are float32, float64, bfloat16, float16 or bool, "
-        "and an integer scalar is a counter."
+        "and integers are a scalar variable (a counter) or an input with axes (indices)."
     )

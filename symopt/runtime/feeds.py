@@ -8,7 +8,8 @@ import numpy as np
 
 from symopt.errors import InputError, near_matches
 from symopt.graph.coding import is_blocked
-from symopt.graph.node import Node
+from symopt.graph.lengths import shape_at
+from symopt.graph.node import INT64, Node
 from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
@@ -35,7 +36,7 @@ def feed_on_host(node: Node, value: Any) -> Any:
     if isinstance(value, SparseRows):
         indices = on_host(value.indices)
         if indices is not value.indices:
-            check_indices(node, indices)
+            check_indices(indices, *_rows_of(node))
         return SparseRows(indices, on_host(value.values))
     return None if value is None else on_host(value)
 
@@ -59,7 +60,7 @@ def in_order(step: Step, feeds: Mapping[Any, Any]) -> list[Any]:
     return [by_node[node] for node in step.inputs]
 
 
-def checked_feed(node: Node, value: Any) -> Any:
+def checked_feed(node: Node, value: Any, batch: int = 0) -> Any:
     """`value` as None, a NumPy or pyopencl array, or `SparseRows` with flat indices."""
     if value is None:
         return None
@@ -71,7 +72,9 @@ def checked_feed(node: Node, value: Any) -> Any:
         )
     if isinstance(value, SparseRows):
         return _checked_rows(node, value)
-    return checked_array(node, value, node.shape)
+    if node.dtype == INT64:
+        value = on_host(_as_indices(node, value)).astype(INT64, copy=False)
+    return checked_array(node, value, shape_at(node.shape, batch))
 
 
 def checked_array(node: Node, value: Any, shape: tuple[int, ...], convert: bool = False) -> Any:
@@ -111,8 +114,7 @@ def _device_array_in_order(node: Node, array: Any) -> Array:
     return np.asarray(array.get())
 
 
-def _checked_rows(node: Node, rows: SparseRows) -> SparseRows:
-    indices = rows.indices
+def _as_indices(node: Node, indices: Any) -> Any:
     if not is_device_array(indices):
         indices = _as_numpy(node, indices)
         if not indices.size:
@@ -121,22 +123,34 @@ def _checked_rows(node: Node, rows: SparseRows) -> SparseRows:
         indices = _device_array_in_order(node, indices)
     if indices.dtype.kind not in "iu":
         raise InputError(f"The indices for {node!r} must be integers, but are {indices.dtype}.")
-    values = rows.values
+    return indices
+
+
+def _checked_rows(node: Node, rows: SparseRows) -> SparseRows:
+    indices, values = _as_indices(node, rows.indices), rows.values
     if not indices.size and not np.prod(np.shape(values)):
         values = np.zeros(indices.shape + node.shape[1:], node.attr.storage)
     values = checked_array(node, values, indices.shape + node.shape[1:])
     if isinstance(indices, np.ndarray):
-        check_indices(node, indices)
+        check_indices(indices, *_rows_of(node))
     count = indices.size
     return SparseRows(indices.reshape(count), values.reshape(count, *node.shape[1:]))
 
 
-def check_indices(node: Node, indices: Array) -> None:
-    rows = node.shape[0]
-    if indices.size and (indices.min() < 0 or indices.max() >= rows):
-        position = tuple(np.argwhere((indices < 0) | (indices >= rows))[0].tolist())
+def _rows_of(node: Node) -> tuple[int, str]:
+    return node.shape[0], f"rows of {node.name!r}"
+
+
+def check_indices(indices: Array, limit: int, counted: str) -> None:
+    # Seen as unsigned, a negative index is a huge one, so one pass finds both faults.
+    packed = indices.dtype.itemsize == 8 and indices.dtype.isnative
+    unsigned = (indices if packed else indices.astype(np.int64)).view(np.uint64)
+    if _largest(unsigned, None, initial=0) >= limit and indices.size:
+        position = tuple(np.argwhere(unsigned >= limit)[0].tolist())
         place = position[0] if indices.ndim == 1 else position
         raise InputError(
-            f"Index {indices[position]} at position {place} is outside the {rows} rows of "
-            f"{node.name!r}."
+            f"Index {indices[position]} at position {place} is outside the {limit} {counted}."
         )
+
+
+_largest = np.maximum.reduce

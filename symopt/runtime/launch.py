@@ -11,13 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from symopt.codegen.body import Place
 from symopt.codegen.kernel import Kernel
 from symopt.codegen.scratch import READBACKS, Region
 from symopt.errors import DeviceError
 from symopt.graph.evaluate import needed_inputs
+from symopt.graph.lengths import is_batched, length_at, shape_at
 from symopt.graph.node import Node
+from symopt.graph.ranks import exchange
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
+from symopt.runtime.driver import keeping_signal_handlers
 from symopt.runtime.executable import Executable
 from symopt.runtime.memory import Block
 from symopt.runtime.tables import Commit, Layout, Tables
@@ -38,7 +42,7 @@ def build(context: Any, device: Any, source: str) -> Any:
 
     # Moments that see only zero gradients turn subnormal, which slows a CPU tenfold.
     options = ["-w", "-cl-denorms-are-zero"]
-    with _build_lock, warnings.catch_warnings():
+    with _build_lock, keeping_signal_handlers(), warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
         try:
             return cl.Program(context, source).build(options, [device], cache_dir=False)
@@ -54,12 +58,11 @@ class OpenCLExecutable(Executable):
         self._enqueue = cl.enqueue_nd_range_kernel
         self._memory = runtime.device.memory
         self._layout = Layout(self.program)
-        sizes = self.program.scratch.sizes
-        try:
-            self._block, *scratch = self._memory.allocate([self._layout.size, *sizes.values()])
-        except MemoryError as error:
-            raise DeviceError(f"Cannot allocate {sum(sizes.values()):,} bytes: {error}") from None
+        sizes = self.program.scratch.sizes_at(0)
+        self._block, *scratch = self._allocate([self._layout.size, *sizes.values()])
         self._scratch: dict[Region, Block] = dict(zip(sizes, scratch, strict=True))
+        self._capacity = 0  # the largest batch that the scratch memory has room for
+        self._stages = {kernel.name: kernel.stage for kernel in self.program.kernels}
         self._readbacks = np.zeros(sizes[READBACKS], np.uint8)
         readback = functools.partial(_readback, self._readbacks, self.program.scratch.readbacks)
         self.tables = Tables(
@@ -72,6 +75,24 @@ class OpenCLExecutable(Executable):
     @abstractmethod
     def _table_memory(self) -> Array:
         """The bytes in which the host keeps the tables."""
+
+    def _allocate(self, sizes: list[int]) -> list[Block]:
+        try:
+            return self._memory.allocate(sizes)
+        except MemoryError as error:
+            raise DeviceError(f"Cannot allocate {sum(sizes):,} bytes of scratch: {error}") from None
+
+    def _resize(self, batch_size: int) -> None:
+        self._batch_size = -1  # until all of this is done
+        if batch_size > self._capacity:
+            scratch, capacity = self.program.scratch, max(batch_size, self._capacity * 3 // 2)
+            sizes = {r: length_at(n, capacity) for r, n in scratch.sizes.items() if is_batched(n)}
+            self._store_revision = -1
+            self._scratch.update(zip(sizes, self._allocate(list(sizes.values())), strict=True))
+            self._capacity = capacity
+            self._check_ready()
+        self.tables.set_batch_size(batch_size)
+        self._batch_size = batch_size
 
     def _follow_store(self) -> None:
         super()._follow_store()
@@ -107,6 +128,8 @@ class OpenCLExecutable(Executable):
     def _step(self, queue: Any, launches: list[Launch]) -> list[Any]:
         for variable in self._staged:
             self._store.stage_in(variable)
+        if self.program.exchanges:
+            launches = self._run_to_last_exchange(queue, launches)
         events: list[Any] = []
         commits: list[list[Commit]] = []
         try:
@@ -120,6 +143,29 @@ class OpenCLExecutable(Executable):
                 queue.finish()
             raise
         return self._outputs() if self._output_needs else []
+
+    def _run_to_last_exchange(self, queue: Any, launches: list[Launch]) -> list[Launch]:
+        """Returns the launches that are left. The ones that it runs write no variable."""
+        for stage, nodes in sorted(self.program.exchanges.items()):
+            due = [each for each in launches if self._stages[each[1].function_name] < stage]
+            launches = launches[len(due) :]
+            try:
+                list(starmap(self._enqueue, due))
+            finally:
+                queue.finish()
+            for gather in dict.fromkeys(node.attr[1] for node in nodes):
+                message = [node for node in nodes if node.attr[1] == gather]
+                local = [np.empty((), node.dtype) for node in message]
+                for node, value in zip(message, local, strict=True):
+                    self._memory.download(self._folded(node.args[0]), value)
+                for node, value in zip(message, exchange(message, local), strict=True):
+                    self._memory.upload(self._folded(node), np.array(value))
+        return launches
+
+    def _folded(self, node: Node) -> Block:
+        region, offset = self.program.scratch.locate(Place("folded", node))
+        block = self._scratch[region]
+        return Block(block.buffer, block.offset + offset, node.dtype.itemsize)
 
     def _finish(self, queue: Any, commits: list[list[Commit]]) -> None:
         """Safe to call again after an interrupt."""
@@ -142,7 +188,7 @@ class OpenCLExecutable(Executable):
             if not self.tables.present[self._output_needs[position]].all():
                 value = None
             elif value is None:
-                value = np.empty(node.shape, node.dtype)
+                value = np.empty(shape_at(node.shape, self._batch_size), node.dtype)
                 self._memory.download(self._scratch[Region("output", node)], value)
             outputs.append(value)
         return outputs

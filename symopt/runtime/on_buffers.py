@@ -12,6 +12,7 @@ from symopt.codegen.kernel import Kernel
 from symopt.codegen.scratch import Region
 from symopt.codegen.target import SLOT_SHIFT
 from symopt.errors import DeviceError
+from symopt.graph.lengths import is_batched
 from symopt.graph.node import Node
 from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step
@@ -63,6 +64,10 @@ class BufferExecutable(OpenCLExecutable):
         self._borrowed = None
         self._attached_queues = self._queues_of(list(self._store.attached.values()))
 
+    def _resize(self, batch_size: int) -> None:
+        self._borrowed, self._tensors_changed = None, True
+        super()._resize(batch_size)
+
     def _run(self, values: list[Any]) -> list[Any]:
         copies: list[Any] = []
         if self._borrowed is None or not all(map(is_, values, self._borrowed)):
@@ -93,10 +98,10 @@ class BufferExecutable(OpenCLExecutable):
         if all(value is None or is_device_array(value) for value in values) and not copies:
             self._borrowed = list(values)
 
-    def _keys(self, node: Node, rows: SparseRows | None) -> Any:
-        if rows is None:
-            return NO_KEYS
-        return sorted_keys(feed_on_host(node, rows).indices)
+    def _keys(self, node: Node, fed: Any) -> Any:
+        if not isinstance(fed, SparseRows):
+            return NO_KEYS if fed is None else sorted_keys(fed.reshape(-1))
+        return sorted_keys(feed_on_host(node, fed).indices)
 
     def _queues_of(self, arrays: list[Any]) -> set[Any]:
         return {array.queue for array in arrays if is_device_array(array)} - {None, self._queue}
@@ -113,13 +118,13 @@ class BufferExecutable(OpenCLExecutable):
     def _stage(self, region: Region, size: int) -> Block:
         """Room for a fed host array. Dense inputs get theirs together, to share few buffers."""
         node = cast(Node, region.node)
-        if node.attr.duplicates:
+        if not _has_fixed_size(node):
             try:
                 (self._staging[region],) = self._buffers.allocate([size + size // 2])
             except MemoryError as error:
                 raise DeviceError(f"Cannot allocate {size:,} bytes for {node!r}: {error}") from None
         else:
-            dense = [each for each in self.step.inputs if not each.attr.duplicates]
+            dense = [each for each in self.step.inputs if _has_fixed_size(each)]
             regions = (Region("input", each) for each in dense)
             self._staging.update(zip(regions, self._store.allocate(dense), strict=True))
         return self._staging[region]
@@ -171,3 +176,7 @@ class BufferExecutable(OpenCLExecutable):
         for slot in range(len(slots), kernel.target.buffer_slots):
             launch[1].set_arg(_FIRST_BUFFER_ARGUMENT + slot, None)
         return _Batch(launch, list(slots), [None] * len(slots))
+
+
+def _has_fixed_size(node: Node) -> bool:
+    return not (node.attr.duplicates or node.dtype.kind == "i" or is_batched(*node.shape))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from symopt.codegen.scratch import Region
+from symopt.graph.lengths import shape_at
 from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
@@ -17,7 +19,6 @@ from symopt.runtime.feeds import feed_on_host
 from symopt.runtime.keys import NO_KEYS, sorted_keys
 from symopt.runtime.launch import Launch, OpenCLExecutable
 from symopt.runtime.memory import Block, view
-from symopt.runtime.store import stored_bytes
 
 if TYPE_CHECKING:
     from symopt.runtime.runtime import Runtime
@@ -39,11 +40,6 @@ class HostExecutable(OpenCLExecutable):
     def __init__(self, runtime: Runtime, step: Step) -> None:
         super().__init__(runtime, step)
         tables, inputs = self.tables, step.inputs
-        self._plain = [
-            None if node.attr.duplicates else (np.ndarray, node.shape, node.attr.storage, True)
-            for node in inputs
-        ]
-        self._sizes = np.array([0 if n.attr.duplicates else stored_bytes(n) for n in inputs], int)
         self._keys = {
             position: tables.regions[Region("keys", node)]
             for position, node in enumerate(inputs)
@@ -52,10 +48,10 @@ class HostExecutable(OpenCLExecutable):
         self._addresses = np.zeros(len(tables.regions), np.int64)
         self._fed: list[int] | None = None
         self._launches: dict[bool, list[Launch]] = {}
-        self._fixed_bytes = self._bytes_for(0) if self._keys else self._bytes_for(None)
-        self._key_bytes = (
-            (self._bytes_for(1) - self._fixed_bytes) // len(self._keys) if self._keys else 0
-        )
+        self._fixed_bytes = self._key_bytes = 0
+        self._plain: list[Any] = []
+        self._sizes = np.zeros(len(inputs), int)
+        self._resize(0)
         self._launches_for(0)
 
     def run_at(self, addresses: list[int], others: Mapping[int, Any]) -> list[Any]:
@@ -93,12 +89,13 @@ class HostExecutable(OpenCLExecutable):
         for position, value in others.items():
             node = self.step.inputs[position]
             value = None if value is None else feed_on_host(node, self._checked(node, value))
+            if value is not None and position in self._keys:
+                indices = value.indices if isinstance(value, SparseRows) else value.reshape(-1)
+                alive.append(sorted_keys(indices))
+                self._addresses[self._keys[position]] = addresses_of(alive[-1:])[0]
             if isinstance(value, SparseRows):
-                if position in self._keys:
-                    alive.append(sorted_keys(value.indices))
-                    self._addresses[self._keys[position]] = addresses_of(alive[-1:])[0]
-                listed += len(value.indices)
                 value = value.values
+                listed += value.nbytes
             if value is not None:
                 alive.append(np.ascontiguousarray(value))
             addresses[position] = 0 if value is None else addresses_of(alive[-1:])[0]
@@ -123,6 +120,17 @@ class HostExecutable(OpenCLExecutable):
             np.add(self._addresses[regions], offsets, out=entries)
         self._fed = list(addresses)
 
+    def _resize(self, batch_size: int) -> None:
+        super()._resize(batch_size)
+        self._batch_size, self._fed, self._plain = -1, None, []
+        for position, node in enumerate(self.step.inputs):
+            plain = not node.attr.duplicates and node.dtype.kind != "i"
+            shape, storage = shape_at(node.shape, batch_size), node.attr.storage
+            self._plain.append((np.ndarray, shape, storage, True) if plain else None)
+            self._sizes[position] = plain * math.prod(shape) * storage.itemsize
+        self._fixed_bytes = sum(self._sizes) * 7
+        self._batch_size = batch_size
+
     def _follow_store(self) -> None:
         super()._follow_store()
         self._fed = None
@@ -131,12 +139,8 @@ class HostExecutable(OpenCLExecutable):
     def _table_memory(self) -> Array:
         return view(self._block, (self._block.size,), np.dtype(np.uint8))
 
-    def _bytes_for(self, rows: int | None) -> int:
-        cost = self.program.cost if rows is None else self.program.cost_for(rows)
-        return cost.bytes_read + cost.bytes_written
-
     def _launches_for(self, listed: int) -> list[Launch]:
-        small = self._fixed_bytes + listed * self._key_bytes <= _MOST_BYTES_ON_CALLING_THREAD
+        small = self._fixed_bytes + listed * 7 <= _MOST_BYTES_ON_CALLING_THREAD
         if small not in self._launches:
             device = self.runtime.device
             queue = (small and device.calling_thread) or device.queue

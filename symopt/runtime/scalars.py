@@ -20,6 +20,7 @@ class Sources(NamedTuple):
     store: Store
     present: Array  # one boolean for each input
     positions: Mapping[object, int]  # there, by the input's `Tensor`
+    batch_size: Array
     readback: Callable[[Node], Any]
 
 
@@ -69,6 +70,8 @@ def _leaf(each: HostInstruction, nodes: Sequence[Node], sources: Sources) -> Com
     if each.op == "const":
         constants = _collapsed(np.array([constant_value(node) for node in nodes], dtype))
         return lambda: constants
+    if each.op == "batch":
+        return lambda: sources.batch_size[()]
     if each.op == "present":
         given = selection([sources.positions[node.attr] for node in nodes])
         return lambda: _collapsed(sources.present[given])
@@ -101,7 +104,7 @@ def _operation(each: HostInstruction, values: list[Any]) -> Compute:
 
 def _function(each: HostInstruction) -> Callable[..., Any]:
     if each.op == "cast":
-        return each.dtype.type  # type: ignore[no-any-return]
+        return each.dtype.type
     if each.op in ("call", "check"):
         return _python_call(each.attr, keep=each.op == "check")  # type: ignore[arg-type]
     return OPERATIONS[each.op].python or OPERATIONS[each.op].numpy

@@ -7,6 +7,7 @@ import numpy as np
 
 from symopt.codegen.program import Program
 from symopt.codegen.scratch import Region
+from symopt.graph.lengths import length_at
 from symopt.graph.node import DType, Node
 from symopt.graph.settings import Setting
 from symopt.graph.tensor import Array
@@ -52,10 +53,13 @@ class Tables:
         self.entry_regions: list[Array] = []
         self.entry_offsets: list[Array] = []
         self.scalars: list[Array] = []
+        self._batch_size = np.zeros((), np.int64)
+        self._batched: list[tuple[Array, int, int]] = []
         for kernel in program.kernels:
             table, rows = kernel.table(), len(kernel.bindings)
             live = np.ndarray(table.shape, np.int64, memory, layout.tensors[kernel.number])
             live[...] = table
+            self._batched += [(live[row], k, length) for row, k, length in kernel.batched_entries]
             self.entries.append(live[:rows, : len(kernel.body.operands)])
             located = [program.scratch.locate(p) for b in kernel.bindings for p in b.places]
             numbers = [self.regions.setdefault(region, len(self.regions)) for region, _ in located]
@@ -65,7 +69,7 @@ class Tables:
             self.scalars.append(np.ndarray(rows, kernel.scalars_dtype, memory, start))
 
         positions = {node.attr: k for k, node in enumerate(inputs)}
-        sources = Sources(store, self.present, positions, readback)
+        sources = Sources(store, self.present, positions, self._batch_size, readback)
         self._runners = [BatchRunner(batch, sources) for batch in program.host.batches]
         self._early = [runner for runner in self._runners if not runner.batch.late]
         self._late = [runner for runner in self._runners if runner.batch.late]
@@ -96,6 +100,12 @@ class Tables:
         if self.present.tobytes() != bytes(present):
             self._settled_at = None
             self.present[:] = present
+
+    def set_batch_size(self, batch_size: int) -> None:
+        self._settled_at = None
+        self._batch_size[...] = batch_size
+        for row, column, length in self._batched:
+            row[column] = length_at(length, batch_size)
 
     def prepare(self) -> bool:
         """Compute this step's scalars, and return whether any may have changed."""

@@ -1,0 +1,72 @@
+"""Activations and losses. Each is a few operations, so its gradient follows by itself."""
+
+import math
+
+from symopt.errors import GraphError
+from symopt.graph import reductions
+from symopt.graph.functions import exp, expm1, log, log1p, stop_gradient, tanh, where
+from symopt.graph.indexing import one_hot
+from symopt.graph.node import Node, as_node
+
+
+def relu(x: Node) -> Node:
+    return where(x <= 0, 0.0, x)
+
+
+def leaky_relu(x: Node, negative_slope: float = 0.01) -> Node:
+    return where(x > 0, x, negative_slope * x)
+
+
+def elu(x: Node, alpha: float = 1.0) -> Node:
+    return where(x > 0, x, alpha * expm1(where(x > 0, 0.0, x)))
+
+
+def sigmoid(x: Node) -> Node:
+    return where(x > 0, 1.0, _small_exp(x)) / (1 + _small_exp(x))
+
+
+def softplus(x: Node) -> Node:
+    return relu(x) + log1p(_small_exp(x))
+
+
+def silu(x: Node) -> Node:
+    return x * sigmoid(x)
+
+
+def gelu(x: Node) -> Node:
+    """The tanh form, as in GPT-2."""
+    return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def _small_exp(x: Node) -> Node:
+    """exp(-|x|), written so that its slope at zero is not lost."""
+    return exp(where(x > 0, -x, x))
+
+
+def log_softmax(x: Node, axis: int = -1) -> Node:
+    shifted = x - stop_gradient(reductions.max(x, axis, keepdims=True))
+    return shifted - log(reductions.sum(exp(shifted), axis, keepdims=True))
+
+
+def softmax(x: Node, axis: int = -1) -> Node:
+    return exp(log_softmax(x, axis))
+
+
+def mean_squared_error(prediction: Node, target: Node) -> Node:
+    """The shapes must be equal: broadcasting (n, 1) against (n,) is a silent, common mistake."""
+    if as_node(target, prediction.graph).shape != prediction.shape:
+        raise GraphError(f"The target {target!r} does not have the shape of {prediction!r}.")
+    return reductions.mean((prediction - target) ** 2)
+
+
+def cross_entropy(logits: Node, labels: Node, *, label_smoothing: float = 0.0) -> Node:
+    """The mean over examples, with classes on the last axis. `labels` is an integer input."""
+    if not logits.shape or as_node(labels, logits.graph).shape != logits.shape[:-1]:
+        raise GraphError(f"The labels {labels!r} must be one for each row of {logits!r}.")
+    if not 0 <= label_smoothing <= 1:
+        raise GraphError(f"label_smoothing must be in [0, 1], but is {label_smoothing!r}.")
+    classes, scores = logits.shape[-1], log_softmax(logits)
+    terms = where(one_hot(labels, classes), scores, 0.0)
+    if label_smoothing:
+        terms = (1 - label_smoothing) * terms + label_smoothing / classes * scores
+    return -reductions.sum(terms) / reductions.size(labels)

@@ -1,0 +1,76 @@
+"""Tensors that are spread over several processes, and the reductions that must span them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symopt.errors import GraphError
+from symopt.graph.lengths import Shape
+from symopt.graph.node import Node, derive
+from symopt.graph.operations import OPERATIONS
+from symopt.graph.tensor import Array
+
+# Takes this rank's float64 values, and returns one row of them for each rank.
+Gather = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """With a `full_shape`, the shard of it that begins at `start` on `axis`.
+
+    Without one, a whole tensor that only this rank holds. Other tensors count as replicated.
+    """
+
+    gather: Gather
+    full_shape: Shape | None = None
+    axis: int = 0
+    start: int = 0
+
+
+def spread_of(x: Node) -> Spread | None:
+    """How the tensors that `x` is computed from, element by element, are spread."""
+    spreads = x.graph.spreads
+    stack, seen = [x] if spreads else [], {x}
+    while stack:
+        node = stack.pop()
+        if node.op in ("total", "exchange"):
+            continue
+        if node.op in ("variable", "input"):
+            spread = spreads.get(node if node.attr.owner is None else node.attr.owner)
+            if spread is not None and (node.shape or spread.full_shape is None):
+                return spread
+        operands = node.args[:1] if node.op == "carry" else node.args
+        fresh = [arg for arg in operands if arg not in seen]
+        seen.update(fresh)
+        stack += fresh
+    return None
+
+
+def shard_of(x: Node) -> Spread | None:
+    spread = spread_of(x)
+    return None if spread is None or spread.full_shape is None else spread
+
+
+def refuse_shard(x: Node, action: str) -> None:
+    if shard_of(x) is not None:
+        raise GraphError(f"Cannot {action} {x!r}: it is a shard, and other ranks hold the rest.")
+
+
+def exchanged(local: Node, op: str, spread: Spread) -> Node:
+    """The reduction `local`, continued over all ranks."""
+    return derive("exchange", (local,), (op, spread.gather))
+
+
+def exchange(nodes: Sequence[Node], local: Sequence[Any]) -> list[Any]:
+    """The values of `exchange` nodes that share a `Gather`, from one message.
+
+    Every rank combines the same numbers in the same order, so all get the same bits.
+    """
+    columns = np.asarray(nodes[0].attr[1](np.array(local, np.float64))).T
+    with np.errstate(all="ignore"):
+        return [
+            node.dtype.type(OPERATIONS[node.attr[0]].numpy.reduce(column))  # type: ignore[attr-defined]
+            for node, column in zip(nodes, columns, strict=True)
+        ]
