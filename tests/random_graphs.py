@@ -130,3 +130,54 @@ class RandomGraph:
             return value
         first = 1 if shape and value.ndim == len(shape) else 0
         return so.tanh(so.norm(value, tuple(range(first, value.ndim)), keepdims=bool(first)) * 0.1)
+
+
+class RandomNetwork:
+    """A training step through `length` layers, on a batch whose size varies."""
+
+    def __init__(self, seed, length, widths=(1, 3, 16, 17, 70, 131)):
+        self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
+        self.graph, self.widths, choice = so.Graph(), widths, self.random.choice
+        self.dtype = choice(["float32"] * 3 + ["float64"])
+        if choice([True, False, False]):
+            words, table = self.graph.input((None, 2), "int64"), self._weight(7, choice(widths))
+            x = so.lookup(table, words, sparse=choice([True, False]))
+            x = choice([x, so.reshape(x, (-1, 2 * table.shape[1]))])
+        else:
+            x = self.graph.input((None, *choice([(), (), (3,)]), choice(widths)), self.dtype)
+        x = x @ self._weight(x.shape[-1], choice(widths))
+        for _ in range(length):
+            x = self._layer(x)
+        examples = (None, *x.shape[1:])
+        if choice([True, False]):
+            loss = so.cross_entropy(x, self.graph.input(examples[:-1], "int64"))
+        else:
+            loss = so.mean_squared_error(x, self.graph.input(examples, self.dtype))
+        rule = choice([so.SGD(0.1, momentum=0.5), so.LAMB(0.1, eps=0.1), so.RowWiseAdagrad(eps=1)])
+        opt = choice([rule, so.chain(so.ClipByGlobalNorm(0.5), rule)])
+        self.step = self.graph, opt.minimize(loss), choice([[], [loss], [loss, x]])
+
+    def feeds(self, steps=3):
+        sizes = self.random.sample([1, 2, 17, 65], steps)
+        return [random_feeds(self.graph, self.rng, size) for size in sizes]
+
+    def _weight(self, *shape):
+        values = self.rng.standard_normal(shape) / shape[0] ** 0.5
+        return self.graph.variable(values.astype(self.dtype))
+
+    def _layer(self, x):
+        choice, width = self.random.choice, x.shape[-1]
+        match choice(["dense", "dense", "tied", "activation", "normalized", "gate"]):
+            case "dense":
+                w = self._weight(width, choice(self.widths))
+                return x @ w + self._weight(w.shape[1])
+            case "tied":
+                w = self._weight(width, choice(self.widths))
+                return x + so.tanh(x @ w) @ w.T
+            case "activation":
+                return choice([so.gelu, so.silu, so.softmax, so.elu, so.softplus])(x)
+            case "normalized":
+                axis = choice([0, -1])
+                centred = x - so.mean(x, axis, keepdims=True)
+                return centred / so.sqrt(so.mean(centred**2, axis, keepdims=True) + 0.1)
+        return x * so.sigmoid(self._weight(choice([1, width])))

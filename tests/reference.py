@@ -3,12 +3,17 @@
 import numpy as np
 
 import symopt as so
+from symopt.graph.indexing import index_limits
+from symopt.graph.lengths import shape_at
 
 
-def random_feeds(graph, rng):
-    feeds = {}
+def random_feeds(graph, rng, batch=5):
+    feeds, limits = {}, index_limits(list(graph.nodes.values()))
     for node in graph.inputs.values():
-        shape = node.shape
+        shape = shape_at(node.shape, batch)
+        if node in limits:
+            feeds[node] = rng.integers(0, limits[node][0], shape)
+            continue
         if node.attr.duplicates:
             indices = rng.integers(0, max(shape[0], 1), (shape[0] * 2 + 2) // 3)
             shape = indices.shape + shape[1:]

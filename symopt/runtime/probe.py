@@ -17,9 +17,11 @@ _SYSTEM_SVM = 4
 
 # The random number makes the kernel new to the driver, whose cache could hide a missing linker.
 _SCRIPT = """
-import random, sys
+import random, sys, types
+folder, version, name, try_host = sys.argv[1:]
+sys.modules["symopt"] = package = types.ModuleType("symopt")  # its own start would import sympy
+package.__path__ = [folder]
 from symopt.runtime.driver import platforms
-version, name, try_host = sys.argv[1:]
 devices = (each for found in platforms().values() for each in found)
 device = next(each for each in devices if (each.platform.version, each.name) == (version, name))
 import numpy as np, pyopencl as cl
@@ -57,10 +59,9 @@ def probe(device: Any, fresh: bool = False) -> Verdict:
     record = _cache_folder() / _fingerprint(device)
     if not fresh and os.access(record, os.R_OK) and (said := record.read_text().split()):
         return Verdict(None, "reaches-host" in said)
-    arguments = [device.platform.version, device.name, str(int(_may_reach_host(device)))]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, [*sys.path, Path(__file__).parents[2]]))
-    }
+    package, try_host = str(Path(__file__).parents[1]), str(int(_may_reach_host(device)))
+    arguments = [package, device.platform.version, device.name, try_host]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-c", _SCRIPT, *arguments],

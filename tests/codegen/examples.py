@@ -18,7 +18,25 @@ def optimized(opt, shapes, dtype="float32", sparse=None):
     return graph, opt.make_multiple(weights, grads, graph), []
 
 
+def trained():
+    graph, rng = so.Graph(), np.random.default_rng(1)
+    shapes = [(9, 6), (12, 19), (19,), (19, 5)]
+    table, w, b, v = (graph.variable(rng.standard_normal(s, np.float32) / 3) for s in shapes)
+    words = so.lookup(table, graph.input((None, 2), "int64"), sparse=True)
+    logits = so.gelu(so.reshape(words, (-1, 12)) @ w + b) @ v
+    loss = so.cross_entropy(logits, graph.input((None,), "int64"))
+    return graph, so.SGD(0.1, momentum=0.9).minimize(loss), [loss, logits]
+
+
+def products():
+    graph = so.Graph()
+    a, b, c = graph.input((67, 18)), graph.input((18, 35)), graph.input((35, 67), "bfloat16")
+    return graph, [], [a @ b, a.T @ c.T, so.sum(a, 0)]
+
+
 EXAMPLES = {
+    "trained": trained,
+    "products": products,
     "adamw": lambda: optimized(so.AdamW(0.1), DENSE),
     "clipped_momentum": lambda: optimized(
         so.chain(so.ClipByGlobalNorm(1.0), so.SGD(0.1, momentum=0.9)), DENSE, "float64"
