@@ -1,5 +1,6 @@
 """Gradient transforms, one optimizer and weight transforms, as one optimizer."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -26,8 +27,9 @@ class Chain(Optimizer):
         if len(optimizers) != 1:
             raise SettingError(f"A chain holds exactly one optimizer, not {len(optimizers)}.")
         middle = flat.index(optimizers[0])
+        uses = Counter(flat)
         for position, stage in enumerate(flat):
-            if stage in flat[:position]:
+            if uses[stage] > 1:
                 raise SettingError(f"{stage!r} is in the chain twice. Make a second one.")
             expected = Transform if position < middle else WeightTransform
             if position != middle and not isinstance(stage, expected):

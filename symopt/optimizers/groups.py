@@ -48,7 +48,7 @@ class Groups:
         self.optimizer = optimizer
         self.count = Setting(f"The number of groups of {type(optimizer).__name__}", 0)
         self._groups: list[Group] = []
-        self._by_weight: dict[str, tuple[Group, ...]] = {}
+        self._by_weight: dict[str, list[Group]] = {}
 
     @cached_property
     def declared(self) -> dict[str, Declaration]:
@@ -77,12 +77,12 @@ class Groups:
         return self._by_weight.keys()
 
     def of(self, weight_name: str) -> tuple[Group, ...]:
-        return self._by_weight.get(weight_name, ())
+        return tuple(self._by_weight.get(weight_name, ()))
 
     def add(self, group: Group) -> Group:
         self._groups.append(group)
         for name in group.weights:
-            self._by_weight[name] = (*self.of(name), group)
+            self._by_weight.setdefault(name, []).append(group)
         self.count.assign(len(self._groups))
         return group
 

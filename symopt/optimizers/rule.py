@@ -52,7 +52,7 @@ class Rule(Optimizer):
         **options: Any,
     ) -> None:
         from symopt.symbolic.formula import Formula
-        from symopt.symbolic.kinds import infer_kind
+        from symopt.symbolic.kinds import cancelling, infer_kind
 
         hyper = dict(hyper or {})
         inherited = {name: value for name, value in type(self).declared.items() if name != "lr"}
@@ -66,13 +66,18 @@ class Rule(Optimizer):
         self._initial = {symbol: Formula(given.initial) for symbol, given in self._state.items()}
         self._check_symbols()
         assignments = [(target, formula.expression) for target, formula in self._steps]
+        fragile = cancelling(self._state, assignments)
         for symbol, given in self._state.items():
             initial = self._initial[symbol]
             if initial.symbols:  # NaN marks it as unset, which 8 bits cannot hold
                 self._state[symbol] = replace(given, kind="exact")
             else:
                 value = float(initial.expression)
-                kind = given.kind or infer_kind(symbol, value, assignments, grad, hyper)
+                kind = given.kind or (
+                    "exact"
+                    if symbol in fragile
+                    else infer_kind(symbol, value, assignments, grad, hyper)
+                )
                 self._state[symbol] = replace(given, initial=value, kind=kind)
         vars(self)["joint"] = any(formula.joint for _, formula in self._steps)
         super().__init__(**{symbol.name: value for symbol, value in hyper.items()}, **options)

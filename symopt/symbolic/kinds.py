@@ -1,6 +1,6 @@
 """How far the state of a sympy rule may be narrowed, judged from its update."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -36,3 +36,23 @@ def infer_kind(
     if fresh.is_nonnegative:
         return "square" if initial >= 0 else "exact"
     return "signed" if not others and fresh.xreplace({g: -g}) == -fresh else "exact"
+
+
+def cancelling(states: Collection[Any], steps: Sequence[tuple[Any, Any]]) -> set[Any]:
+    """States that are subtracted from one another, as in a variance, which magnifies rounding."""
+    sources = {state: {state} for state in states}  # of each symbol, through temporaries
+
+    def behind(expression: Any) -> set[Any]:
+        return {state for symbol in expression.free_symbols for state in sources.get(symbol, ())}
+
+    found: set[Any] = set()
+    for target, value in steps:
+        for total in value.atoms(sympy.Add):
+            sides: tuple[set[Any], set[Any]] = (set(), set())
+            for term in total.args:
+                sides[bool(term.as_coeff_Mul()[0].is_negative)].update(behind(term))
+            if all(sides) and len(sides[0] | sides[1]) > 1:
+                found |= sides[0] | sides[1]
+        if target not in states:
+            sources[target] = behind(value)
+    return found

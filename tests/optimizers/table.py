@@ -8,6 +8,7 @@
 Hyperparameters are large, so that a misplaced epsilon or decay shows within a few steps.
 """
 
+import inspect
 import os
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,6 +19,7 @@ import numpy as np
 import sympy
 
 import symopt as so
+from symopt.optimizers.declarations import REQUIRED
 from symopt.symbolic import functions
 
 
@@ -341,6 +343,16 @@ TABLE = {
     "sympy_adam": Case(partial(sympy_adam, lr=0.1), torch_rule("Adam", **ADAM)),
     "sympy_novograd": formula(sympy_novograd, novograd, elementwise=False, lr=0.1),
 }
+RULES = [
+    cls
+    for cls in map(vars(so).get, so.optimizers.__all__)
+    if inspect.isclass(cls) and issubclass(cls, so.Optimizer)
+    if cls not in (so.Optimizer, so.Chain, so.Rule)
+]
+
+
+def with_defaults(cls, **options):
+    return cls(**({"lr": 0.1} if cls.lr.default is REQUIRED else {}), **options)
 
 
 def on_devices(*names):

@@ -100,6 +100,14 @@ def test_state_is_narrowed_only_where_that_is_known_to_be_safe(update, options, 
     assert graph.lookup("w/rule/m").attr.kind == kind
 
 
+def test_states_that_cancel_are_not_narrowed():
+    means = (m, b * m + (1 - b) * g), (v, b * v + (1 - b) * g**2), (d, m**2)
+    for root, kinds in ((v - d, ["exact", "exact"]), (v + d, ["signed", "square"])):
+        optimizer = rule(*means, (w, w - m / sympy.sqrt(root)), state={m: 0, v: 0}, hyper={b: 0.9})
+        graph = Trainer(optimizer, {"w": [0]}).graph
+        assert [graph.lookup(f"w/rule/{name}").attr.kind for name in "mv"] == kinds
+
+
 @pytest.mark.parametrize(
     ("steps", "arguments", "message"),
     [

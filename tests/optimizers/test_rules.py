@@ -1,24 +1,16 @@
 """Every rule on dense gradients."""
 
 import copy
-import inspect
 import pickle
 
 import numpy as np
 import pytest
 
 import symopt as so
-from symopt.optimizers.declarations import REQUIRED
 from tests.optimizers.driver import Many, Trainer, assert_near
-from tests.optimizers.table import TABLE
+from tests.optimizers.table import RULES, TABLE, with_defaults
 
 SHAPE = (9, 21)
-RULES = [
-    cls
-    for cls in map(vars(so).get, so.optimizers.__all__)
-    if inspect.isclass(cls) and issubclass(cls, so.Optimizer)
-    if cls not in (so.Optimizer, so.Chain, so.Rule)
-]
 
 
 def problem(dtype, steps):
@@ -77,10 +69,6 @@ def test_the_table_has_every_rule_and_tells_them_apart():
     ends = np.array([expected_weights(name, initial, grads)[-1].ravel() for name in TABLE])
     distances = abs(ends[:, None] - ends).max(axis=2) + np.eye(len(ends))
     assert distances.min() > 1e-3
-
-
-def with_defaults(cls, **options):
-    return cls(**({"lr": 0.1} if cls.lr.default is REQUIRED else {}), **options)
 
 
 @pytest.mark.parametrize("cls", RULES)
