@@ -50,7 +50,7 @@ class ChunkFunction:
         return lines
 
     def _pieces(self) -> list[str]:
-        """A chunk is one piece of the tensor, or every so many if their number follows the batch."""
+        """A chunk is one piece of the tensor, or several if their number follows the batch."""
         lines, pieces = [], "(tensor->size + tensor->chunk - 1) / tensor->chunk"
         piece = "piece" if self.body.elastic else "chunk"
         if self.body.product is None:

@@ -253,7 +253,7 @@ def _given(node: Node) -> tuple[Node, ...]:
 
 
 def _split(each: Pass) -> int | None:
-    """A pass goes by rows if it reduces them, lists them, or reads a value per row or column."""
+    """A pass goes by rows if it reduces or lists them, or reads a value per row or column."""
     masked = any(condition.shape for condition in each.gate)
     split = 1 if each.split is None and masked else each.split
     for node in each.nodes:

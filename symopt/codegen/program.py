@@ -68,22 +68,25 @@ class Program:
 
     @cached_property
     def cost(self) -> Cost:
-        """What one step does, with every row of each sparse gradient listed once."""
+        """What one step does, with every row of each sparse gradient listed, and a batch of 1."""
         return self.cost_for(None)
 
-    def cost_for(self, rows: Rows) -> Cost:
+    def cost_for(self, rows: Rows = None, batch: int = 1) -> Cost:
         """What one step does when each sparse gradient lists this many different rows."""
-        return program_cost(self, rows)
+        return program_cost(self, rows, batch)
 
-    def kernel_costs(self, rows: Rows = None) -> dict[str, Cost]:
+    def kernel_costs(self, rows: Rows = None, batch: int = 1) -> dict[str, Cost]:
         """The cost of each kernel, by name."""
-        return kernel_costs(self, rows)
+        return kernel_costs(self, rows, batch)
 
-    def explain(self, rows: Rows = None) -> Explanation:
-        """The equations, kernels and costs: text when printed, and a drawing too in a notebook."""
+    def explain(self, rows: Rows = None, batch: int = 1, *, show: bool = True) -> Explanation:
+        """Print the equations, kernels and costs. A notebook shows the result as a drawing."""
         from symopt.explain import Explanation
 
-        return Explanation(self, rows)
+        explanation = Explanation(self, rows, batch)
+        if show:
+            print(explanation)
+        return explanation
 
     def export(self, folder: str | PathLike[str], *, check_steps: int = 3) -> Path:
         """Write the kernels, a manifest and a C library. `make check` there runs `check_steps`."""

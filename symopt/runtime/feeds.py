@@ -34,11 +34,16 @@ def on_host(array: Any) -> Array:
 
 def feed_on_host(node: Node, value: Any) -> Any:
     if isinstance(value, SparseRows):
-        indices = on_host(value.indices)
-        if indices is not value.indices:
-            check_indices(indices, *_rows_of(node))
-        return SparseRows(indices, on_host(value.values))
+        return SparseRows(indices_on_host(node, value.indices), on_host(value.values))
     return None if value is None else on_host(value)
+
+
+def indices_on_host(node: Node, indices: Any) -> Array:
+    """Indices on a device are checked only here, or by the sort there."""
+    if is_device_array(indices):
+        indices = on_host(indices)
+        check_indices(indices, *_rows_of(node))
+    return indices  # type: ignore[no-any-return]
 
 
 def in_order(step: Step, feeds: Mapping[Any, Any]) -> list[Any]:
@@ -141,16 +146,16 @@ def _rows_of(node: Node) -> tuple[int, str]:
     return node.shape[0], f"rows of {node.name!r}"
 
 
-def check_indices(indices: Array, limit: int, counted: str) -> None:
+def indices_fit(indices: Array, limit: int) -> bool:
     # Seen as unsigned, a negative index is a huge one, so one pass finds both faults.
-    packed = indices.dtype.itemsize == 8 and indices.dtype.isnative
-    unsigned = (indices if packed else indices.astype(np.int64)).view(np.uint64)
-    if _largest(unsigned, None, initial=0) >= limit and indices.size:
-        position = tuple(np.argwhere(unsigned >= limit)[0].tolist())
+    unsigned = indices.astype(INT64, copy=False).view(np.uint64)
+    return not indices.size or unsigned.item(unsigned.argmax()) < limit
+
+
+def check_indices(indices: Array, limit: int, counted: str) -> None:
+    if not indices_fit(indices, limit):
+        position = tuple(np.argwhere((indices < 0) | (indices >= limit))[0].tolist())
         place = position[0] if indices.ndim == 1 else position
         raise InputError(
             f"Index {indices[position]} at position {place} is outside the {limit} {counted}."
         )
-
-
-_largest = np.maximum.reduce

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from operator import is_
 from typing import TYPE_CHECKING, Any, cast
 
@@ -18,8 +19,8 @@ from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
 from symopt.runtime.buffers import BufferMemory
-from symopt.runtime.feeds import feed_on_host, is_device_array, on_host
-from symopt.runtime.keys import NO_KEYS, sorted_keys
+from symopt.runtime.feeds import indices_on_host, is_device_array, on_host
+from symopt.runtime.keys import NO_KEYS, DeviceSorter, sorted_keys
 from symopt.runtime.launch import Launch, OpenCLExecutable, build
 from symopt.runtime.memory import Block
 
@@ -47,6 +48,7 @@ class BufferExecutable(OpenCLExecutable):
             build(self._queue.context, self._queue.device, self.program.source)
         self._blocks: list[Block] = []  # by region
         self._staging: dict[Region, Block] = {}
+        self._sorted: dict[Node, Any] = {}
         self._pattern: object = None
         self._batches: list[_Batch] = []
         self._launches: list[Launch] = []
@@ -101,7 +103,17 @@ class BufferExecutable(OpenCLExecutable):
     def _keys(self, node: Node, fed: Any) -> Any:
         if not isinstance(fed, SparseRows):
             return NO_KEYS if fed is None else sorted_keys(fed.reshape(-1))
-        return sorted_keys(feed_on_host(node, fed).indices)
+        if fed.indices.size and self._buffers.borrow(fed.indices) is not None:
+            for queue in self._queues_of([fed.indices]):
+                queue.finish()
+            self._sorted[node] = self._sorter.keys(fed.indices, node.shape[0])
+            if self._sorted[node] is not None:
+                return self._sorted[node]
+        return sorted_keys(indices_on_host(node, fed.indices))
+
+    @cached_property
+    def _sorter(self) -> DeviceSorter:
+        return DeviceSorter(self._queue)
 
     def _queues_of(self, arrays: list[Any]) -> set[Any]:
         return {array.queue for array in arrays if is_device_array(array)} - {None, self._queue}

@@ -52,6 +52,7 @@ class Tables:
         self.entries: list[Array] = []  # for each kernel, the address columns of its table
         self.entry_regions: list[Array] = []
         self.entry_offsets: list[Array] = []
+        self._entry_words: list[Array] = []
         self.scalars: list[Array] = []
         self._batch_size = np.zeros((), np.int64)
         self._batched: list[tuple[Array, int, int]] = []
@@ -61,6 +62,8 @@ class Tables:
             live[...] = table
             self._batched += [(live[row], k, length) for row, k, length in kernel.batched_entries]
             self.entries.append(live[:rows, : len(kernel.body.operands)])
+            words = layout.tensors[kernel.number] // 8 + np.arange(table.size).reshape(table.shape)
+            self._entry_words.append(words[:rows, : len(kernel.body.operands)])
             located = [program.scratch.locate(p) for b in kernel.bindings for p in b.places]
             numbers = [self.regions.setdefault(region, len(self.regions)) for region, _ in located]
             self.entry_regions.append(np.reshape(numbers, (rows, -1)))
@@ -95,6 +98,14 @@ class Tables:
             self._commits.append((members[0].dtype, slots, runner.values, batch.results[0]))
         else:
             self._outputs.append(runner)
+
+    def pointers(self, chosen: Array) -> tuple[Array, Array, Array]:
+        """For each entry that points into a chosen region: its word of memory, region, offset."""
+        words, regions, offsets = (
+            np.concatenate([np.zeros(0, int), *(each.ravel() for each in arrays)])
+            for arrays in (self._entry_words, self.entry_regions, self.entry_offsets)
+        )
+        return words[chosen[regions]], regions[chosen[regions]], offsets[chosen[regions]]
 
     def set_present(self, present: list[bool] | Array) -> None:
         if self.present.tobytes() != bytes(present):

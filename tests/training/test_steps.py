@@ -1,5 +1,7 @@
 """Whole training steps, with a batch size that varies."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,7 @@ def classifier(widths, dtype="float32"):
     x = graph.input((None, widths[0]), dtype, name="x")
     labels = graph.input((None,), "int64", name="labels")
     logits = x
-    for layer, shape in enumerate(zip(widths, widths[1:], strict=False)):
+    for layer, shape in enumerate(pairwise(widths)):
         w = graph.variable(
             (rng.standard_normal(shape) / shape[0] ** 0.5).astype(dtype), f"w{layer}"
         )
