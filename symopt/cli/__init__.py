@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from symopt import __version__
-from symopt.cli import demo, doctor
+from symopt.cli import catalogue, demo, doctor, explain, export
 from symopt.errors import DeviceError, SymoptError
 
 _FAILED, _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
@@ -27,9 +27,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"symopt {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (doctor, demo):
+    for module in (doctor, demo, catalogue, explain, export):
         module.register(commands)
-    options = parser.parse_args(arguments)
+    # argparse alone would take settings only before the first option.
+    options, later = parser.parse_known_args(arguments)
+    if later and "settings" not in options:
+        parser.error(f"unrecognized arguments: {' '.join(later)}")
+    options.settings = [*getattr(options, "settings", ()), *later]
     try:
         status = int(options.run(options))
         sys.stdout.flush()
@@ -45,4 +49,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _one_line(message: str) -> str:
-    return " ".join(message.splitlines())
+    """Messages may quote a file, so nothing that a terminal would obey is left in them."""
+    line = " ".join(message.splitlines())
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)

@@ -13,6 +13,7 @@ import numpy as np
 
 import symopt as so
 from symopt.graph.tensor import Array
+from symopt.runtime.bandwidth import measure_bandwidth
 from symopt.runtime.profile import resident
 from symopt.shapes import MODELS, Shapes
 
@@ -27,7 +28,7 @@ def register(commands: Any) -> None:
         "demo",
         help="step AdamW on GPT-2's shapes, check the result and time it",
         description="Compile AdamW for a model's parameter shapes, check every weight against the "
-        "NumPy evaluator, and time a step. GPT-2 needs about 3 GB of memory, ResNet-50 about 1 GB.",
+        "NumPy evaluator, and time a step. GPT-2 needs 3 GB of memory, ResNet-50 1.2 GB.",
     )
     parser.add_argument(
         "--model", type=str.lower, choices=MODELS, default="gpt2", help="default: %(default)s"
@@ -43,6 +44,10 @@ def run(options: argparse.Namespace) -> int:
     _say("model", f"{options.model}: AdamW on {len(shapes)} tensors, {elements:,} parameters")
     step = _compile(shapes, device=options.device, threads=options.threads)
     runtime, cost = step.runtime, step.program.cost
+    if runtime.queue is None:
+        raise so.InputError(
+            "The demo times kernels, and the NumPy evaluator has none: use cpu or gpu."
+        )
     _say("device", runtime.device.name)
 
     feeds = {}
@@ -60,8 +65,9 @@ def run(options: argparse.Namespace) -> int:
 
     seconds = statistics.median(_seconds(step, feeds) for _ in range(_TIMED_STEPS))
     _say("step", f"{seconds * 1e3:.2f} ms (median of {_TIMED_STEPS}), launches: {cost.launches}")
-    rate = (cost.bytes_read + cost.bytes_written) / seconds
-    _say("traffic", f"{rate / 1e9:.1f} GB/s")
+    rate, limit = cost.bytes_moved / seconds, measure_bandwidth(runtime.device)
+    share = f"{rate / limit:.0%} of the measured bandwidth ({limit / 1e9:.1f} GB/s)"
+    _say("traffic", f"{rate / 1e9:.1f} GB/s, {share}")
     path = Path(tempfile.mkdtemp(prefix="symopt-demo-"), "adamw.cl")
     path.write_text(step.program.source)
     _say("kernel", str(path))

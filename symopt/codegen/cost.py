@@ -6,12 +6,13 @@ import math
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from symopt.codegen.body import Binding, Body, Level, Place
 from symopt.codegen.kernel import Kernel
 from symopt.errors import InputError, near_matches
 from symopt.graph.coding import stored_shape
+from symopt.graph.lengths import length_at
 from symopt.graph.node import Node
 from symopt.graph.operations import OPERATIONS
 from symopt.graph.step import Step
@@ -19,7 +20,7 @@ from symopt.graph.step import Step
 if TYPE_CHECKING:
     from symopt.codegen.program import Program
 
-# How many different rows the sparse gradients list: one number, or one for each by name.
+# How many different rows the sparse and integer inputs name: one number, or one for each by name.
 Rows: TypeAlias = int | Mapping[str, int] | None
 
 _KEY_BYTES = 8
@@ -45,38 +46,53 @@ class Cost:
         return self.bytes_read + self.bytes_written
 
 
-def program_cost(program: Program, rows: Rows = None) -> Cost:
-    listed = _listed_rows(program.step, rows)
-    work = [_work(kernel, listed) for kernel in program.kernels]
+class _Listed(NamedTuple):
+    """What a sparse or integer input names."""
+
+    indices: int
+    rows: int  # different ones
+
+
+def program_cost(program: Program, rows: Rows, batch: int) -> Cost:
+    listed = _listed(program.step, rows, batch)
+    work = [_work(kernel, listed, batch) for kernel in program.kernels]
     flops, read, written = (sum(each[k] for each in work) for k in range(3))
-    scratch = sum(program.scratch.sizes.values())
+    scratch = sum(program.scratch.sizes_at(batch).values())
     return Cost(flops, read, written, len(work), _state_bytes(program.step.variables), scratch)
 
 
-def kernel_costs(program: Program, rows: Rows = None) -> dict[str, Cost]:
+def kernel_costs(program: Program, rows: Rows, batch: int) -> dict[str, Cost]:
     """By the kernels' names, in launch order."""
-    listed, costs = _listed_rows(program.step, rows), {}
+    listed, costs = _listed(program.step, rows, batch), {}
+    sizes = program.scratch.sizes_at(batch)
     for kernel in program.kernels:
         places = {place for binding in kernel.bindings for place in binding.places}
         state = _state_bytes(place.node for place in places if place.kind == "variable")
         regions = {program.scratch.locate(place)[0] for place in places}
-        scratch = sum(program.scratch.sizes.get(region, 0) for region in regions)
-        costs[kernel.name] = Cost(*_work(kernel, listed), 1, state, scratch)
+        scratch = sum(sizes.get(region, 0) for region in regions)
+        costs[kernel.name] = Cost(*_work(kernel, listed, batch), 1, state, scratch)
     return costs
 
 
-def _listed_rows(step: Step, rows: Rows) -> dict[Node, int]:
-    sparse = {node.name: node for node in step.inputs if node.attr.duplicates}
-    listed = {node: node.shape[0] for node in sparse.values()}
+def _listed(step: Step, rows: Rows, batch: int) -> dict[Node, _Listed]:
+    _check_count("The batch size", batch)
+    tables = {node: node.shape[0] for node in step.inputs if node.attr.duplicates}
+    tables |= {node: limit for node, (limit, _) in step.index_limits.items()}
+    names = {node.name: node for node in tables}
     if not isinstance(rows, Mapping):
-        rows = {} if rows is None else dict.fromkeys(sparse, rows)
+        rows = {} if rows is None else dict.fromkeys(names, _check_count("rows", rows))
     for name, count in rows.items():
-        if name not in sparse:
-            raise InputError(f"The step has no sparse input {name!r}. {near_matches(name, sparse)}")
-        if not isinstance(count, numbers.Integral) or count < 0:
-            raise InputError(f"The rows of {name!r} must be a whole number from 0, not {count!r}.")
-        listed[sparse[name]] = min(int(count), listed[sparse[name]])
-    return listed
+        if name not in names:
+            raise InputError(f"No input named {name!r} lists rows. {near_matches(name, names)}")
+        tables[names[name]] = min(_check_count(f"The rows of {name!r}", count), tables[names[name]])
+    indices = {n: tables[n] if n.attr.duplicates else length_at(n.size, batch) for n in tables}
+    return {node: _Listed(count, min(count, tables[node])) for node, count in indices.items()}
+
+
+def _check_count(label: str, count: object) -> int:
+    if not isinstance(count, numbers.Integral) or int(count) < 0:
+        raise InputError(f"{label} must be a whole number from 0, not {count!r}.")
+    return int(count)
 
 
 def _state_bytes(variables: Iterable[Node]) -> int:
@@ -84,30 +100,48 @@ def _state_bytes(variables: Iterable[Node]) -> int:
     return sum(math.prod(stored_shape(node)) * node.attr.storage.itemsize for node in state)
 
 
-def _work(kernel: Kernel, listed: dict[Node, int]) -> tuple[int, int, int]:
-    """Flops, bytes read and bytes written. A row that is swept twice is read once, from cache."""
+def _work(kernel: Kernel, listed: dict[Node, _Listed], batch: int) -> tuple[int, int, int]:
+    """Flops, bytes read and bytes written. What a pass reads twice counts once: a cache has it."""
     body, arithmetic = kernel.body, _arithmetic(kernel.body)
-    loaded = {each.attr for each in body.instructions if each.op == "load"}
-    merged = {each.attr[1] for each in body.instructions if each.op == "merge"}  # type: ignore[index]
     flops = read = written = 0
-    for binding in kernel.bindings:
-        rows = binding.size if body.listed is None else listed[binding.places[body.listed].node]
+    for symbolic in kernel.bindings:
+        binding = symbolic.at(batch)
+        rows = binding.size
+        if body.listed is not None:
+            rows = min(rows, listed[binding.places[body.listed].node].rows)
         visits = {Level.TENSOR: 1, Level.ROW: rows, Level.ELEMENT: rows * binding.width}
         flops += sum(count * visits[level] for level, count in arithmetic.items())
-        for number, (operand, place) in enumerate(zip(body.operands, binding.places, strict=True)):
-            if place.kind == "keys":
-                read += listed[place.node] * _KEY_BYTES
-            elif number in merged:
-                read += listed[place.node] * binding.width * operand.storage.itemsize
-            elif number in loaded:
-                elements = visits[operand.level]
-                elements = min(elements, place.node.size) if operand.strides else elements
-                read += elements * operand.storage.itemsize + _scales(place, binding, rows)
+        if body.product is not None:
+            per_term = 1 if body.product.attr.left is None else 2
+            flops += per_term * visits[Level.ELEMENT] * binding.depth
+        for number, elements in _elements_read(body, binding, visits, listed, batch).items():
+            read += elements * body.operands[number].storage.itemsize
+            read += _scales(binding.places[number], binding, rows)
+        read += sum(listed[p.node].indices * _KEY_BYTES for p in binding.places if p.kind == "keys")
         for store in body.stores:
-            elements = kernel.chunks(binding) if store.reduction else visits[store.level]
+            elements = kernel.chunks(symbolic) if store.reduction else visits[store.level]
             written += elements * body.operands[store.operand].storage.itemsize
             written += _scales(binding.places[store.operand], binding, rows)
     return flops, read, written
+
+
+def _elements_read(
+    body: Body, binding: Binding, visits: dict[Level, int], listed: dict[Node, _Listed], batch: int
+) -> dict[int, int]:
+    """By operand."""
+    counts = {}
+    for each in body.instructions:
+        for number in each.reads:
+            whole = length_at(binding.places[number].node.size, batch)
+            if each.op == "merge":
+                counts[number] = listed[binding.places[each.attr[0]].node].indices * binding.width
+            elif each.op == "product":
+                counts[number] = whole
+            elif each.op == "lookup" or binding.places[number].kind == "partials":
+                counts[number] = visits[Level.ELEMENT]
+            else:
+                counts[number] = min(visits[body.operands[number].level], whole)
+    return counts
 
 
 def _arithmetic(body: Body) -> dict[Level, int]:

@@ -1,6 +1,8 @@
 """Where the time of a real step goes."""
 
+import signal
 import statistics
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -56,18 +58,19 @@ def profile(executable: Executable, feeds: Mapping[Any, Any], steps: int) -> Pro
         raise DeviceError("The NumPy evaluator runs no kernels: profile on an OpenCL device.")
     if not isinstance(steps, int) or steps < 1:
         raise InputError(f"steps must be a whole number from 1, not {steps!r}.")
-    runtime, program = executable.runtime, executable.program
-    values = in_order(executable.step, feeds)
+    runtime, program, step = executable.runtime, executable.program, executable.step
+    values = in_order(step, feeds)
+    batch = step.batch_size(values)
     rows = {
-        node.name: _different_rows(checked_feed(node, value))
-        for node, value in zip(executable.step.inputs, values, strict=True)
-        if node.attr.duplicates
+        node.name: _different_rows(checked_feed(node, value, batch))
+        for node, value in zip(step.inputs, values, strict=True)
+        if node.attr.duplicates or node in step.index_limits
     }
     if runtime not in _bandwidths:
         _bandwidths[runtime] = measure_bandwidth(runtime.device)
     bandwidth, wholes, parts = _bandwidths[runtime], [], []
     for _ in range(steps):
-        with runtime.lock, _timed_launches(executable) as launches:
+        with runtime.lock, _interrupt_deferred(), _timed_launches(executable) as launches:
             start = time.perf_counter()
             executable.run(values)
             wholes.append(time.perf_counter() - start)
@@ -80,14 +83,15 @@ def profile(executable: Executable, feeds: Mapping[Any, Any], steps: int) -> Pro
 
     kernels = {
         name: timing(cost, [sum(each[name]) for each in parts], len(parts[-1][name]))
-        for name, cost in program.kernel_costs(rows).items()
+        for name, cost in program.kernel_costs(rows, batch).items()
     }
-    whole = timing(program.cost_for(rows), wholes, sum(map(len, parts[-1].values())))
+    whole = timing(program.cost_for(rows, batch), wholes, sum(map(len, parts[-1].values())))
     return Profile(runtime.device.name, bandwidth, kernels, whole)
 
 
-def _different_rows(rows: SparseRows | None) -> int:
-    return 0 if rows is None else len(np.unique(on_host(rows.indices)))
+def _different_rows(fed: Any) -> int:
+    indices = fed.indices if isinstance(fed, SparseRows) else fed
+    return 0 if indices is None else len(np.unique(on_host(indices)))
 
 
 @contextmanager
@@ -109,6 +113,22 @@ def _timed_launches(executable: OpenCLExecutable) -> Iterator[dict[str, list[flo
         yield seconds
     finally:
         executable._enqueue = enqueue
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Python runs between timed launches, where Ctrl-C would leave half a step."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
 
 
 def resident(device: Device, array: Array) -> Any:

@@ -1,0 +1,88 @@
+"""An optimizer from the command line, or from a TOML or JSON file."""
+
+import json
+import tomllib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from symopt.cli.values import construct, parse_value, plain_name
+from symopt.errors import SettingError
+from symopt.optimizers import Optimizer, create
+
+_MOST_BYTES = 16 << 20
+# What these hold is kept as it is written: names, and equations.
+_VERBATIM = ("type", "schedule", "weights", "step_variable", "definition", "sympy", "python")
+
+
+def read_optimizer(spec: str, settings: dict[str, Any]) -> Optimizer:
+    """`settings` take precedence over a file's or a call's."""
+    if Path(spec).suffix.lower() in (".toml", ".json"):
+        made = _from_file(Path(spec), settings)
+    elif "(" in spec:
+        made = parse_value(spec)
+        if isinstance(made, Optimizer):
+            made.set(**settings)
+    elif Path(spec).suffix or "/" in spec:
+        raise SettingError(
+            f"{spec!r:.200} is no optimizer's name: a config ends in .toml or .json."
+        )
+    else:
+        made = construct(spec, **settings)
+    if not isinstance(made, Optimizer):
+        raise SettingError(
+            f"{spec!r:.200} is not an optimizer. Write one like AdamW, 'AdamW(lr=1e-3)' or "
+            "'chain(ClipByGlobalNorm(1.0), AdamW())'."
+        )
+    return made
+
+
+def _from_file(path: Path, settings: dict[str, Any]) -> Any:
+    try:
+        config = _normalized(_load(path))
+        if isinstance(config, dict) and isinstance(config.get("optimizer"), dict):
+            for key in config.keys() - {"optimizer"}:
+                raise SettingError(f"{key!r} stands beside 'optimizer', where it has no effect.")
+            config = config["optimizer"]
+        if isinstance(config, dict) and "stages" in config:
+            config.setdefault("type", "Chain")
+        if not isinstance(config, dict) or "type" not in config:
+            raise SettingError('A config is a table with a type, such as type = "AdamW".')
+        return create(config, **settings)
+    except OSError as error:
+        raise SettingError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise SettingError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8.") from None
+    except RecursionError:
+        raise SettingError(f"{path} is nested too deeply.") from None
+    except (ValueError, OverflowError) as error:
+        raise SettingError(f"{path}: {error}") from None
+
+
+def _load(path: Path) -> Any:
+    with path.open("rb") as file:
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise SettingError(f"A config has at most {_MOST_BYTES:,} bytes.")
+    if path.suffix.lower() == ".json":
+        return json.loads(data, object_pairs_hook=_without_repeats)
+    return tomllib.loads(data.decode("utf-8-sig"))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise SettingError(f"{key!r:.80} is given twice.")
+    return dict(pairs)
+
+
+def _normalized(data: Any) -> Any:
+    """Keys in any letter case, and values in quotes, mean what they would without."""
+    if isinstance(data, list):
+        return list(map(_normalized, data))
+    if not isinstance(data, dict):
+        return parse_value(data) if isinstance(data, str) else data
+    # A rule's own hyperparameters are named by its author.
+    keys = list(data if "definition" in data else map(plain_name, data))
+    pairs = zip(keys, data.values(), strict=True)
+    return _without_repeats([(k, v if k in _VERBATIM else _normalized(v)) for k, v in pairs])

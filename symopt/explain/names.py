@@ -1,0 +1,44 @@
+"""What reports and drawings call a kernel's operands and its way through them."""
+
+from collections.abc import Iterable
+
+from symopt.codegen.kernel import Kernel
+
+_LONGEST = 40
+_SCRATCH = {"partials": "partial results", "folded": "total", "readback": "value for the host"}
+
+
+def printable(text: str) -> str:
+    """Users' text on one short line, with nothing that a terminal would obey."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: _LONGEST + 1])
+    return shown if len(text) <= _LONGEST else f"{shown[: _LONGEST - 3]}..."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def operand_name(kernel: Kernel, number: int) -> str:
+    places = [binding.places[number] for binding in kernel.bindings]
+    kind, node, _ = places[0]
+    if kind == "temporary":
+        return _some(f"t{place.node.index}" for place in places)
+    if kind not in ("variable", "input"):
+        return _SCRATCH.get(kind, kind)
+    if node.attr.owner is not None:
+        return _some(place.node.attr.role for place in places)
+    return _some(place.node.name for place in places)
+
+
+def _some(names: Iterable[str]) -> str:
+    first, *others = dict.fromkeys(names)
+    return printable(first) + f" (+{len(others):,})" * bool(others)
+
+
+def sweep_of(kernel: Kernel) -> str:
+    body = kernel.body
+    if kernel.is_fold:
+        return "fold"
+    if body.product is not None:
+        return "column sums" if body.product.attr.left is None else "matrix product"
+    return "listed rows" if body.listed is not None else "rows" if body.by_rows else "elements"

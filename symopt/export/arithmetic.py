@@ -1,0 +1,87 @@
+"""The host's scalar arithmetic as C99, printed from the instructions that Python runs."""
+
+from string import Formatter
+
+from symopt.codegen.host import HOST_LEAVES, HostBatch, HostInstruction
+from symopt.codegen.kernel import label_of
+from symopt.export.errors import ExportError
+from symopt.export.hypers import closed_bounds
+from symopt.export.text import real, string
+from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Node, reachable
+from symopt.graph.operations import OPERATIONS
+from symopt.optimizers.scope import _Within
+
+# The member of `symopt_value` that holds each dtype.
+MEMBERS = {FLOAT64: "f64", FLOAT32: "f32", INT64: "i64", INT32: "i32", BOOL: "flag"}
+_TYPES = {FLOAT64: "double", FLOAT32: "float", INT64: "int64_t", INT32: "int32_t", BOOL: "int"}
+
+# C has every function of the table of operations but `mod`, whose result has the divisor's sign.
+HELPERS = """\
+static inline double floored(double rest, double divisor) {
+  return rest != 0 && (rest < 0) != (divisor < 0) ? rest + divisor : rest;
+}
+#define mod(a, b) floored(fmod(a, b), b)
+"""
+
+
+def refuse_python(nodes: list[Node]) -> None:
+    for node in nodes:
+        if node.op == "exchange":
+            raise ExportError(
+                "This step reduces over several processes through Python, which C cannot call. "
+                "Export a step of one process."
+            )
+        if node.op == "call" or (node.op == "check" and not isinstance(node.attr, _Within)):
+            checks = (n for n in nodes if n.op == "check" and isinstance(n.attr, _Within))
+            subject = next((n.attr.label for n in checks if node in reachable([n])), "This step")
+            name = getattr(node.attr, "__name__", type(node.attr).__name__)
+            raise ExportError(
+                f"{subject} calls the Python function {name!r}, which cannot be exported. Use a "
+                "ready schedule such as so.CosineDecay, or a sympy expression of the step."
+            )
+
+
+def batch_function(name: str, batch: HostBatch, results: list[tuple[str, DType]]) -> str:
+    """`results` holds a remark and the stored dtype for each of the batch's."""
+    leaves = iter(enumerate(batch.leaves[0]))
+    names: list[str] = []
+    lines = ["(void)refusal;"]
+    for index, each in enumerate(batch.instructions):
+        args = [names[arg] for arg in each.args]
+        if each.op == "check":
+            lines += _check(each.attr, args[0])
+            names.append(args[0])
+            continue
+        if each.op in HOST_LEAVES:
+            position, leaf = next(leaves)
+            label, value = label_of(leaf) or each.op, f"in[{position}].{MEMBERS[each.dtype]}"
+        else:
+            label, value = "x", _expression(each, args)
+        names.append(f"{label}_{index}")
+        lines.append(f"const {_TYPES[each.dtype]} {names[-1]} = {value};")
+    for position, (index, (remark, dtype)) in enumerate(zip(batch.results, results, strict=True)):
+        lines.append(f"out[{position}].{MEMBERS[dtype]} = {names[index]}; /* {remark} */")
+    header = (
+        f"static int {name}(const symopt_value *in, symopt_value *out, symopt_refusal *refusal)"
+    )
+    return "\n".join([f"{header} {{", *(f"  {line}" for line in [*lines, "return 0;"]), "}"])
+
+
+def _check(within: object, value: str) -> list[str]:
+    assert isinstance(within, _Within)
+    least, most = map(real, closed_bounds(within.interval))
+    texts = f"{string(within.label)}, {string(within.interval.text)}"
+    return [
+        f"if (!({least} <= {value} && {value} <= {most})) {{",
+        f"  *refusal = (symopt_refusal){{{texts}, {value}}};",
+        "  return 1;",
+        "}",
+    ]
+
+
+def _expression(each: HostInstruction, args: list[str]) -> str:
+    if each.op == "cast":
+        return f"{args[0]} != 0" if each.dtype == BOOL else f"({_TYPES[each.dtype]}){args[0]}"
+    template, suffix = OPERATIONS[each.op].c, "f" * (each.dtype == FLOAT32 and each.op != "mod")
+    functions = {field: f"{field}{suffix}" for _, field, *_ in Formatter().parse(template) if field}
+    return template.format(*args, **functions | {"type": _TYPES[each.dtype]})

@@ -1,0 +1,218 @@
+/* Checking a step's inputs, and putting them where the kernels can read them. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "symopt_internal.h"
+
+enum { UNMADE, FROM_HOST, FROM_BUFFER, SKIPPED };
+
+#define KEY_HEADER 2
+#define DIGIT_BITS 11
+
+symopt_feed symopt_from_host(const void *data, size_t bytes) {
+  return (symopt_feed){.source = FROM_HOST, .data = data, .bytes = bytes};
+}
+
+symopt_feed symopt_from_buffer(cl_mem buffer, size_t offset, size_t bytes) {
+  return (symopt_feed){.source = FROM_BUFFER, .buffer = buffer, .offset = offset, .bytes = bytes};
+}
+
+symopt_feed symopt_sparse_rows(const int64_t *indices, size_t rows, symopt_feed values) {
+  values.sparse = 1;
+  values.indices = indices;
+  values.rows = rows;
+  return values;
+}
+
+symopt_feed symopt_skip(void) { return (symopt_feed){.source = SKIPPED}; }
+
+static int bit_length(uint64_t number) {
+  int bits = 0;
+  for (; number; number >>= 1) ++bits;
+  return bits;
+}
+
+typedef struct {
+  const int64_t *at;
+  size_t count;
+} index_list;
+
+/* Those of sparse rows, or the values of an integer input. */
+static index_list indices_of(const symopt_entry *entry, const symopt_feed *feed) {
+  if (feed->source == SKIPPED || !entry->unit) return (index_list){NULL, 0};
+  if (entry->tensor.sparse) return (index_list){feed->indices, feed->rows};
+  return (index_list){feed->data, feed->bytes / sizeof(int64_t)};
+}
+
+/* For a small input, a command or a buffer of its own costs more than a second copy. */
+static int travels_with_tables(const symopt *step, const symopt_feed *feed) {
+  return feed->source == FROM_HOST && feed->bytes <= (step->on_cpu ? 8u << 10 : 64u << 10);
+}
+
+static symopt_status check_indices(symopt *step, const symopt_entry *entry, index_list indices) {
+  const char *name = entry->tensor.name;
+  if (indices.count && !indices.at)
+    return symopt_fail(step, SYMOPT_BAD_VALUE, "The indices for '%s' are NULL.", name);
+  if (bit_length(indices.count) + bit_length((uint64_t)entry->limit) > 63)
+    return symopt_fail(step, SYMOPT_BAD_VALUE, "%zu indices are too many for '%s'.", indices.count,
+                       name);
+  for (size_t k = 0; k < indices.count; ++k)
+    if ((uint64_t)indices.at[k] >= (uint64_t)entry->limit)
+      return symopt_fail(step, SYMOPT_BAD_VALUE,
+                         "Index %" PRId64 " at position %zu of '%s' is outside the %" PRId64 " %s.",
+                         indices.at[k], k, name, entry->limit, entry->unit);
+  return SYMOPT_OK;
+}
+
+static symopt_status check_feed(symopt *step, const symopt_entry *entry, const symopt_feed *feed) {
+  const symopt_tensor *tensor = &entry->tensor;
+  const char *fault = NULL;
+  if (feed->source == SKIPPED) return SYMOPT_OK;
+  if (feed->source != FROM_HOST && feed->source != FROM_BUFFER)
+    fault = "was not fed: use symopt_skip to skip it";
+  else if (tensor->sparse && !feed->sparse) fault = "is sparse: use symopt_sparse_rows";
+  else if (feed->sparse && !tensor->sparse) fault = "is dense, but was given sparse rows";
+  else if (feed->source == FROM_HOST && feed->bytes && !feed->data) fault = "was given NULL";
+  else if (feed->source == FROM_BUFFER && tensor->dtype == SYMOPT_INT64)
+    fault = "holds indices, which must come from the host";
+  if (fault) return symopt_fail(step, SYMOPT_BAD_VALUE, "The input '%s' %s.", tensor->name, fault);
+  const size_t bytes = symopt_bytes(step, tensor) * (tensor->sparse ? feed->rows : 1);
+  if (feed->bytes != bytes)
+    return symopt_fail(step, SYMOPT_BAD_VALUE, "'%s' needs %zu bytes%s, but was given %zu.",
+                       tensor->name, bytes,
+                       step->program->largest_batch_size ? " after symopt_set_batch_size" : "",
+                       feed->bytes);
+  return check_indices(step, entry, indices_of(entry, feed));
+}
+
+static symopt_status make_room(symopt *step, size_t bytes, size_t keys) {
+  if (keys > step->spare_count) {
+    uint64_t *spare = realloc(step->spare_keys, keys * sizeof *spare);
+    if (!spare) return symopt_out_of_memory(step);
+    step->spare_keys = spare;
+    step->spare_count = keys;
+  }
+  if (step->tables && bytes <= step->capacity) return SYMOPT_OK;
+  const size_t capacity = bytes + bytes / 2 + 1, tables = step->program->table_bytes;
+  cl_int code;
+  char *mirror = realloc(step->mirror, capacity);
+  if (!mirror) return symopt_out_of_memory(step);
+  step->mirror = mirror;
+  memset(mirror + tables, 0, capacity - tables);
+  cl_mem buffer = clCreateBuffer(step->context, CL_MEM_READ_WRITE, capacity, NULL, &code);
+  TRY(symopt_check(step, code, "allocate the tables"));
+  if (step->tables) clReleaseMemObject(step->tables);
+  step->tables = buffer;
+  step->capacity = capacity;
+  step->changed_from = 0;
+  step->linked = 0;
+  return SYMOPT_OK;
+}
+
+/* Gives `region` the next bytes after the tables. */
+static void *append(symopt *step, int region, size_t bytes) {
+  const size_t start = step->used;
+  symopt_place(step, region, (symopt_block){step->tables, start, 0, NULL});
+  step->used += symopt_padded(bytes);
+  return step->mirror + start;
+}
+
+/* A count, a shift, then (row << shift | position), ascending: a stable radix sort of the rows. */
+static void sort_keys(uint64_t *keys, uint64_t *spare, const int64_t *indices, size_t count,
+                      int64_t table_rows) {
+  const int shift = bit_length(count), bits = bit_length((uint64_t)table_rows);
+  const int passes = (bits + DIGIT_BITS - 1) / DIGIT_BITS;
+  uint64_t *from = passes % 2 ? spare : keys + KEY_HEADER;
+  uint64_t *to = passes % 2 ? keys + KEY_HEADER : spare;
+  keys[0] = count;
+  keys[1] = (uint64_t)shift;
+  for (size_t k = 0; k < count; ++k) from[k] = (uint64_t)indices[k] << shift | k;
+  for (int pass = 0; count && pass < passes; ++pass) {
+    const int width = (bits + passes - 1) / passes, low = shift + pass * width;
+    const size_t mask = ((size_t)1 << width) - 1;
+    size_t starts[(1 << DIGIT_BITS) + 1];
+    memset(starts, 0, (mask + 2) * sizeof *starts);
+    for (size_t k = 0; k < count; ++k) ++starts[(from[k] >> low & mask) + 1];
+    for (size_t digit = 0; digit < mask; ++digit) starts[digit + 1] += starts[digit];
+    for (size_t k = 0; k < count; ++k) to[starts[from[k] >> low & mask]++] = from[k];
+    uint64_t *sorted = to;
+    to = from;
+    from = sorted;
+  }
+}
+
+/* A CPU reads a large input where it lies. Another device gets a copy. */
+static symopt_status stage(symopt *step, const symopt_entry *entry, const symopt_feed *feed,
+                           symopt_staging *staging) {
+  const size_t alignment = step->program->group_size ? 16 : symopt_item_size(entry->tensor.dtype);
+  const int in_place = step->on_cpu && (uintptr_t)feed->data % alignment == 0;
+  cl_int code = CL_SUCCESS;
+  if (in_place || staging->capacity < feed->bytes) {
+    if (staging->buffer) clReleaseMemObject(staging->buffer);
+    const size_t bytes = feed->bytes + (staging->capacity && !in_place ? feed->bytes / 2 : 0);
+    const cl_mem_flags flags = CL_MEM_READ_ONLY | (in_place ? CL_MEM_USE_HOST_PTR : 0);
+    staging->buffer =
+        clCreateBuffer(step->context, flags, bytes, in_place ? (void *)feed->data : NULL, &code);
+    staging->capacity = in_place || code ? 0 : bytes;
+  }
+  if (!code && !in_place)
+    code = clEnqueueWriteBuffer(step->queue, staging->buffer, CL_FALSE, 0, feed->bytes, feed->data, 0,
+                                NULL, NULL);
+  if (code)
+    return symopt_fail(step, SYMOPT_DEVICE, "OpenCL could not take the %zu bytes of '%s' (error %d).",
+                       feed->bytes, entry->tensor.name, (int)code);
+  symopt_place(step, entry->region,
+               (symopt_block){staging->buffer, 0, in_place ? feed->bytes : 0, in_place ? feed->data : NULL});
+  return SYMOPT_OK;
+}
+
+static symopt_status place_feed(symopt *step, int position, const symopt_feed *feed) {
+  const symopt_entry *entry = step->program->inputs + position;
+  symopt_block block = {step->tables, 0, 0, NULL}; /* for an input of which nothing is read */
+  if (entry->keys != NONE) {
+    const index_list indices = indices_of(entry, feed);
+    uint64_t *keys = append(step, entry->keys, (KEY_HEADER + indices.count) * sizeof *keys);
+    sort_keys(keys, step->spare_keys, indices.at, indices.count, entry->limit);
+  }
+  if (feed->source == SKIPPED || !feed->bytes) {
+    symopt_place(step, entry->region, block);
+  } else if (travels_with_tables(step, feed)) {
+    memcpy(append(step, entry->region, feed->bytes), feed->data, feed->bytes);
+  } else if (feed->source == FROM_HOST) {
+    TRY(stage(step, entry, feed, step->staging + position));
+  } else {
+    TRY(symopt_borrow(step, entry, feed->buffer, feed->offset, feed->bytes, &block));
+    symopt_place(step, entry->region, block);
+  }
+  step->current[entry->value].flag = feed->source != SKIPPED;
+  return SYMOPT_OK;
+}
+
+symopt_status symopt_place_feeds(symopt *step, const symopt_feed *feeds) {
+  const symopt_program *program = step->program;
+  size_t bytes = program->table_bytes, most_rows = 0;
+  for (int k = 0; k < program->input_count; ++k) {
+    TRY(check_feed(step, program->inputs + k, feeds + k));
+    if (travels_with_tables(step, feeds + k)) bytes += symopt_padded(feeds[k].bytes);
+    if (program->inputs[k].keys != NONE) {
+      const size_t rows = indices_of(program->inputs + k, feeds + k).count;
+      bytes += symopt_padded((KEY_HEADER + rows) * sizeof(uint64_t));
+      most_rows = rows > most_rows ? rows : most_rows;
+    }
+  }
+  TRY(make_room(step, bytes, most_rows));
+  step->used = program->table_bytes;
+  for (int k = 0; k < program->input_count; ++k) TRY(place_feed(step, k, feeds + k));
+  return SYMOPT_OK;
+}
+
+void symopt_release_feeds(symopt *step) {
+  for (int k = 0; k < step->program->input_count; ++k) {
+    symopt_staging *staging = step->staging + k;
+    if (staging->buffer && !staging->capacity) {
+      clReleaseMemObject(staging->buffer);
+      staging->buffer = NULL;
+    }
+  }
+}
