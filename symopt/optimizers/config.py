@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from functools import partial
 from typing import Any, TypeVar
 
-from symopt.errors import SettingError, near_matches
+from symopt.errors import SettingError, SymoptError, near_matches
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.chain import Chain
 from symopt.optimizers.component import Component
@@ -199,8 +199,10 @@ class _Reader:
             if "state" in definition:
                 definition["state"] = dict(definition["state"])
             component = cls(**definition, **values)
-        except (TypeError, KeyError) as error:
-            raise SettingError(f"The config of {cls.__name__} is incomplete: {error}") from None
+        except SymoptError:
+            raise
+        except (TypeError, KeyError, AttributeError, ValueError, OverflowError) as error:
+            raise SettingError(f"The config of {cls.__name__} is wrong: {error}") from None
         self._load_groups(component, config)
         return component
 

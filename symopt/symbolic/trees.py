@@ -25,6 +25,7 @@ _CLASSES = {
     else getattr(sympy, name, None) or getattr(cfunctions, name)
     for name in ("Add", "Mul", *ELEMENTWISE, *REDUCTIONS)
 } | {"ExprCondPair": ExprCondPair}
+_LOGICAL = ("And", "Or", "Not", "ITE", "Equality", "Unequality", "Piecewise", "ExprCondPair")
 _ASSUMPTIONS = ("real", "integer", "positive", "nonnegative")
 _LARGEST_POWER = 1024
 
@@ -61,6 +62,8 @@ def _read(tree: Any) -> Any:
             return _CONSTANTS[name]
         case [str(name), *args] if name in _CLASSES:
             operands = [_read(arg) for arg in args]
+            if name not in _LOGICAL and not all(isinstance(x, sympy.Expr) for x in operands):
+                raise ValueError(f"{name} takes numbers, not conditions.")
             if name == "ExprCondPair":
                 return ExprCondPair(*operands)
             return _bounded(_CLASSES[name](*operands, evaluate=False))

@@ -66,6 +66,8 @@ def test_names_in_any_letter_case(name):
         ({"type": "ftrl"}, "lr"),
         ("ftrl", "lr"),
         ({"lr": 1}, "'type'"),
+        ({"type": "sgd", "lr": {"sympy": ["Add", *[["Constant", "True"]] * 2]}}, "takes numbers"),
+        ({"type": "rule", "definition": {"hyper": [1]}}, "config of Rule is wrong"),
         ({"type": "sgd", "lr": {"sympy": "__import__('os')"}}, "no supported function"),
     ],
 )
