@@ -8,13 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from symopt.bind import Stepper, Tensors, bind
 from symopt.binding.arrays import named_arrays
 from symopt.errors import InputError, SettingError, SymoptError
 from symopt.optimizers.base import Optimizer
 from symopt.runtime.feeds import on_host
+from symopt.runtime.store import copy_into
 
 
 class WorkerError(SymoptError, RuntimeError):
@@ -99,8 +98,7 @@ class LocalAllReduce:
         for copy in current.copies:
             for name, array in copy.items():
                 if array is not weights[name]:
-                    on_device = not isinstance(array, np.ndarray)
-                    array[...] = weights[name] if on_device else on_host(weights[name])
+                    copy_into(array, on_host(weights[name]))
         current.report, self._round = report, _Round()
         self._changed.notify_all()
 

@@ -15,6 +15,7 @@ from symopt.codegen.target import Target
 from symopt.errors import GraphError, StructureError, near_matches
 from symopt.graph.graph import Graph
 from symopt.graph.node import BOOL, DType, Node, Shape
+from symopt.graph.ranks import Spread
 from symopt.graph.settings import Setting
 from symopt.optimizers.base import Optimizer
 from symopt.runtime.devices import ENVIRONMENT_VARIABLE
@@ -38,6 +39,7 @@ class Slot(NamedTuple):
     dtype: DType
     order: Order | None
     form: Form
+    spread: Spread | None = None
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,12 @@ class Plan:
         self._revision = Setting.structure_revision
         self.weights = [graph.zeros(slot.shape, slot.dtype, slot.name) for slot in slots]
         self._fed_for: dict[Node, Node] = {}  # each input, in order, with its weight
-        grads = [self._gradient(w, slot.form) for w, slot in zip(self.weights, slots, strict=True)]
+        grads = [self._gradient(w, slot) for w, slot in zip(self.weights, slots, strict=True)]
         self.updates = optimizer.make_multiple(self.weights, grads, graph)
         self._outputs = self._wanted_outputs()
 
-    def _gradient(self, weight: Node, form: Form) -> Node:
-        graph, name = self.graph, f"gradient of {weight.name}"
+    def _gradient(self, weight: Node, slot: Slot) -> Node:
+        graph, form, name = self.graph, slot.form, f"gradient of {weight.name}"
         if form.sparse:
             modes: dict[str, Any] = {"duplicates": form.sparse[0], "unlisted": form.sparse[1]}
             inputs = [graph.sparse_input(weight.shape, form.dtype, name, **modes)]
@@ -85,6 +87,8 @@ class Plan:
             names = [f"{name} from worker {k}" for k in range(form.terms)]
             names = names if form.terms > 1 else [name]
             inputs = [graph.input(weight.shape, form.dtype, each) for each in names]
+        if slot.spread is not None:
+            graph.distribute([weight, *inputs], slot.spread)
         grad = functools.reduce(operator.add, inputs)
         if self.parts is not None:
             grad = graph.label(grad * graph.label(1 / graph.hyper(self.parts), "share"), "mean")
@@ -107,11 +111,15 @@ class Plan:
         ]
 
     @cached_property
+    def order_bound(self) -> set[Node | None]:
+        return order_bound(self.graph, self._fed_for)
+
+    @cached_property
     def runtime(self) -> Runtime:
         runtime = self.options.runtime(self.graph)
         orders = {w: s.order for w, s in zip(self.weights, self.slots, strict=True) if s.order}
         if orders and runtime.queue is not None:
-            bound = order_bound(self.graph, self._fed_for)
+            bound = self.order_bound
             runtime.store.orders = {w: order for w, order in orders.items() if w not in bound}
         return runtime
 

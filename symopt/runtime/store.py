@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from symopt.errors import DeviceError
+from symopt.errors import DeviceError, InputError
 from symopt.graph.coding import stored_shape
 from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, INT64, DType, Node, Tier
@@ -64,6 +64,8 @@ class Store:
         array = self._in_memory_order(variable, array)
         block = self.memory.borrow(array)
         if block is None:
+            if not isinstance(array, np.ndarray) and not array.flags.forc:
+                raise InputError(f"Cannot keep {variable!r} in a pyopencl array with gaps.")
             reusable = variable in self.staged
             block = self.blocks[variable] if reusable else self.allocate([variable])[0]
             self.staged[variable] = array
@@ -128,7 +130,7 @@ class Store:
         if variable.tier is Tier.HOST:
             self.view(variable)[...] = array
         elif variable in self.staged:
-            self.staged[variable][...] = self._in_memory_order(variable, array)
+            copy_into(self.staged[variable], self._in_memory_order(variable, array))
         else:
             self.memory.upload(self.blocks[variable], self._in_memory_order(variable, array))
 
@@ -140,7 +142,7 @@ class Store:
         array = target if isinstance(target, np.ndarray) else np.empty(target.shape, target.dtype)
         self.memory.download(self.blocks[variable], array)
         if array is not target:
-            target[...] = array
+            copy_into(target, array)
 
     def _in_memory_order(self, variable: Node, array: Any) -> Any:
         order = self.order_of(variable)
@@ -154,6 +156,14 @@ class Store:
             array = np.zeros(stored_shape(variable), tensor.storage)
             self.graph.write_initial(variable, array)
             self.memory.upload(block, array)
+
+
+def copy_into(target: Any, array: Array) -> None:
+    """Write to the caller's NumPy or pyopencl array."""
+    if isinstance(target, np.ndarray):
+        target[...] = array
+    elif target.size:
+        target.set(np.asarray(array, order="C" if target.flags.c_contiguous else "F"))
 
 
 def _weight_of(variable: Node) -> Node:

@@ -47,9 +47,13 @@ class Stored(NamedTuple):
     def converted(self, variable: Node) -> Array:
         """The stored form that `variable` has."""
         self.check(variable)
+        if not variable.size:
+            return np.zeros(stored_shape(variable), variable.attr.storage)
         return self.array if self.fits(variable) else encode(variable, self.decoded(variable))
 
     def decoded(self, variable: Node) -> Array:
+        if not variable.size:
+            return np.zeros(variable.shape, variable.dtype)
         return np.asarray(decode(self._as_saved(variable), self.array))
 
     def _as_saved(self, variable: Node) -> Node:

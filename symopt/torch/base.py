@@ -14,6 +14,7 @@ from symopt.errors import SettingError
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.component import Component
 from symopt.optimizers.constraints import Unscale
+from symopt.torch.distributed import AllGather
 from symopt.torch.groups import ParamGroup
 from symopt.torch.link import Link, Masks
 from symopt.torch.tensors import is_distributed, local, require_cpu
@@ -39,6 +40,7 @@ class Compiled(torch.optim.Optimizer):
     _options: Options
     _first: tuple[Component, ...] = ()  # stages before the rule's own
     _link: Link | None = None
+    _owners: AllGather | None = None  # the ranks that hold the other parameters
     _hidden: ClassVar[tuple[str, ...]] = ()  # state that torch's class does not have
     _shows_all: ClassVar[bool] = False  # whether there is state before a parameter's first gradient
     _sparse_only = False
@@ -132,7 +134,6 @@ class Compiled(torch.optim.Optimizer):
             return False
         scale = getattr(self, "grad_scale", None)
         if scale is not None and not self._first:
-            self._linked()._lengths = []  # a new stage takes a new link
             self._first = (Unscale(1.0),)
         if self._first:
             self._first[0].set(scale=1.0 if scale is None else float(scale))

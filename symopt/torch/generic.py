@@ -8,11 +8,13 @@ from torch.optim.optimizer import ParamsT
 
 from symopt.binding.plan import Options
 from symopt.codegen.program import Program
+from symopt.codegen.target import Target
 from symopt.errors import SettingError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.optimizers import base
 from symopt.torch.base import _NO_MASKS, Compiled
+from symopt.torch.distributed import AllGather, enclosing_zero
 from symopt.torch.groups import ParamGroup, core_of
 from symopt.torch.link import Link, Masks
 
@@ -34,6 +36,7 @@ class Optimizer(Compiled):
         *,
         device: Any = None,
         threads: int | None = None,
+        target: Target | str | None = None,
         duplicates: Any = "sum",
         unlisted: Any = "skip",
         report: str | Iterable[str] = (),
@@ -44,12 +47,18 @@ class Optimizer(Compiled):
         Graph().sparse_input(1, name="The optimizer", duplicates=duplicates, unlisted=unlisted)
         core = core_of(rule)
         names = (report,) if isinstance(report, str) else tuple(report)
-        self._rule, self._options = rule, Options(device, threads, None, names)
+        self._rule, self._options = rule, Options(device, threads, target, names)
         self._modes = (duplicates, unlisted)
         self._inherited = core.values()
         self.report = {}
         defaults = {k: v for k, v in self._inherited.items() if k in self._keys()}
         super().__init__(params, defaults | core.parsed(values))
+        zero = enclosing_zero()
+        if zero is not None:
+            self._owners = AllGather((zero.process_group,))
+            # It copies our arguments into its groups, where this one would have to be pickled.
+            for group in (zero.defaults, *zero.param_groups, *self.param_groups):
+                group.pop("rule", None)
 
     @property
     def rule(self) -> base.Optimizer:

@@ -5,21 +5,25 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
-from operator import is_, itemgetter
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch._C import _increment_version
 
+from symopt.binding.identity import Identities
 from symopt.binding.plan import Plan
 from symopt.errors import InputError
+from symopt.graph.ranks import Spread
 from symopt.optimizers.scope import Scope
 from symopt.runtime.on_host import HostExecutable
-from symopt.torch.distributed import default_threads
+from symopt.torch.distributed import default_threads, refuse_tiles, spread_of
 from symopt.torch.groups import GroupLink, core_of
 from symopt.torch.members import Member, names_of, traits
 from symopt.torch.openmp import LEAST_BYTES_TO_PAUSE, pause_threads
+from symopt.torch.places import Places
 from symopt.torch.state import StateLink
 from symopt.torch.tensors import (
     address_of,
@@ -50,13 +54,20 @@ class Link:
     def __init__(self, owner: Compiled, earlier: Link | None, masks: Masks) -> None:
         groups, named = owner.param_groups, names_of(owner.param_groups)
         lists = list(map(_params_of, groups))
-        self._listed, self._lengths = list(chain.from_iterable(lists)), list(map(len, lists))
+        self._listed, self._lengths = Identities(chain.from_iterable(lists)), list(map(len, lists))
         known = (
             {} if earlier is None else dict(zip(earlier.params, earlier.plan.slots, strict=True))
         )
         configured = core_of(owner._rule).groups.names()
+        owners = owner._owners
+        # Every rank must take part in each group's reductions, whatever parameters it was given.
         self._members = members = [
-            Member(param, name, group)
+            Member(torch.empty(0), f"<group {group}>", group, Spread(owners), is_stand_in=True)
+            for group in range(len(groups))
+            if owners is not None
+        ]
+        members += [
+            Member(param, name, group, spread_of(param, f"The parameter {name!r}", owners))
             for param, (name, group) in named.items()
             if param.requires_grad or param.grad is not None or param in known or name in configured
         ]
@@ -77,12 +88,14 @@ class Link:
                 form = member.form(slot, grad, param in masks, groups[member.group], owner)
                 slot = slot._replace(form=form)
             slots.append(slot)
+        self._first = owner._first
         self._groups = GroupLink(owner._rule, owner._first, groups, names, owner._keys())
         options = owner._options
         options = (
             replace(options, threads=default_threads()) if options.threads is None else options
         )
         self.plan = plan = Plan(self._groups.optimizer, slots, options)
+        refuse_tiles(plan, self.params)
         averages, core = Scope.of(self._groups.core, plan.graph).averages, self._groups.core
         if core in averages:  # the user asks for them through the rule that was passed
             averages[self._groups.original] = averages[core]
@@ -105,7 +118,8 @@ class Link:
         lists = list(map(_params_of, groups))
         if not (
             list(map(len, lists)) == self._lengths
-            and all(map(is_, chain.from_iterable(lists), self._listed))
+            and self._listed.are(chain.from_iterable(lists))
+            and owner._first is self._first
             and self._groups.follow(groups)
             and self.plan.is_current()
         ):
@@ -114,7 +128,12 @@ class Link:
             if param.grad is not None:
                 return False
         held = list(map(local, self.params)) if self._sharded else self.params
-        if not (self._same_weights(*held) and list(map(address_of, held)) == self._addresses):
+        if not (
+            self._weight_places is not None
+            and self._weight_places.hold()
+            and self._same_weights(*held)
+            and (not self._sharded or self._held.are(held))
+        ):
             slots = self.plan.slots
             if slots != [m.slot(slot.form) for m, slot in zip(self._members, slots, strict=True)]:
                 return False
@@ -124,7 +143,7 @@ class Link:
 
     def _attach_weights(self) -> None:
         held = list(map(local, self.params))
-        self._addresses: list[int] | None = None
+        self._weight_places: Places | None = None
         places = [(t.untyped_storage()._cdata, t.data_ptr(), t.stride()) for t in held]
         moved = [k for k, place in enumerate(places) if place != self._places[k]]
         for k, is_locked in zip(moved, read_only([held[k] for k in moved]), strict=True):
@@ -135,8 +154,8 @@ class Link:
             array = as_array(member.memory(), f"The {member}")
             self.plan.runtime.attach(self.plan.weights[k], array)
             self._places[k] = places[k]
-        self._same_weights = guard_for(held)
-        self._addresses = list(map(address_of, held))
+        self._same_weights, self._held = guard_for(held), Identities(held)
+        self._weight_places = Places(held)
 
     def step(self, owner: Compiled, masks: Masks) -> dict[str, Any] | None:
         """Returns what the rule exposes, or None if the gradients need a new link."""

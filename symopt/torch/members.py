@@ -9,6 +9,7 @@ from torch import Tensor
 from symopt.binding.layout import Order, memory_order
 from symopt.binding.plan import Form, Slot
 from symopt.errors import InputError
+from symopt.graph.ranks import Spread
 from symopt.graph.sparse import SparseRows
 from symopt.torch.groups import ParamGroup
 from symopt.torch.tensors import (
@@ -34,6 +35,8 @@ class Member:
     param: Tensor
     name: str
     group: int
+    spread: Spread | None
+    is_stand_in: bool = False  # it holds no element, and is not the user's
     order: Order | None = None  # of its axes, if the step takes them as they lie in memory
     plain: tuple[Any, ...] | None = None  # the traits of a gradient that was used as it lay
 
@@ -55,7 +58,7 @@ class Member:
         tensor = self.memory()
         shape, dtype = tuple(tensor.shape), FLOATS[tensor.dtype]
         order = memory_order(shape, tensor.stride())
-        return Slot(self.name, shape, dtype, order, form or Form(dtype))
+        return Slot(self.name, shape, dtype, order, form or Form(dtype), self.spread)
 
     def form(
         self, slot: Slot, grad: Tensor, masked: bool, group: ParamGroup, policy: SparsePolicy
@@ -104,7 +107,8 @@ class Member:
         packed = (packed if self.order is None else packed.permute(self.order)).contiguous()
         if form.mask is None:
             return [packed]
-        mask = torch.ones(form.mask, dtype=torch.bool) if mask is None else torch.as_tensor(mask)
+        mask = torch.ones(form.mask, dtype=torch.bool) if mask is None else local(mask)
+        mask = torch.as_tensor(mask)
         require_cpu(mask, f"The mask of {self}")
         return [packed, as_array(mask, f"The mask of {self}")]
 

@@ -1,17 +1,17 @@
 """`optimizer.state` as the memory of a plan's state. Whatever the user puts there is followed."""
 
 from collections.abc import Iterable, Mapping, MutableMapping
-from itertools import chain
-from operator import is_
+from gc import get_referents
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from symopt.binding.identity import Identities
 from symopt.binding.plan import Plan
 from symopt.errors import InputError
-from symopt.graph.coding import BFLOAT16, NARROW, is_blocked, stored_shape
+from symopt.graph.coding import BFLOAT16, EIGHT_BIT, is_blocked, stored_shape
 from symopt.graph.node import INT64, Node, Tier
 from symopt.graph.tensor import Array
 from symopt.runtime.memory import HostMemory, view
@@ -19,8 +19,8 @@ from symopt.runtime.store import stored_bytes
 from symopt.runtime.stored import Stored, coding_of
 from symopt.torch.distributed import distributed_like
 from symopt.torch.members import Member
+from symopt.torch.places import Places
 from symopt.torch.tensors import (
-    address_of,
     as_array,
     as_tensor,
     is_distributed,
@@ -68,17 +68,14 @@ class StateLink:
         self._attached: dict[Node, tuple[Tensor, int]] = {}
         self._pending: dict[int, Entry] = {}  # by member: what its first step will show
         self._state: State | None = None
-        self._values: list[Any] = []
-        self._tensors: list[Tensor] = []
-        self._addresses: list[int] = []
+        self._values = Identities(())
+        self._places = Places([])
 
     def follow(self, state: State) -> None:
-        values = list(chain.from_iterable(map(dict.values, state.values())))
         if not (
             state is self._state
-            and len(values) == len(self._values)
-            and all(map(is_, values, self._values))
-            and list(map(address_of, self._tensors)) == self._addresses
+            and self._values.are(get_referents(*state.values()))
+            and self._places.hold()
             and self._counts.tobytes() == self._shown_counts
         ):
             self.adopt(state)
@@ -138,10 +135,11 @@ class StateLink:
             self._store.attach(node, array)
             self._attached[node] = (tensors[node], local(tensors[node]).data_ptr())
         tensors |= self._new_scalars(scalars)
+        self._places = Places([local(tensor) for tensor in tensors.values()])
         self._pending = {}
         for number, (entry, variables) in enumerate(zip(entries, self._variables, strict=True)):
             for key, node in variables.items():
-                if key not in self._hidden:
+                if key not in self._hidden and not self._members[number].is_stand_in:
                     shown = entry.get(key) is not None
                     target = entry if shown else self._pending.setdefault(number, {})
                     coding = {key + CODING: coding_of(node)} if is_blocked(node) else {}
@@ -174,13 +172,13 @@ class StateLink:
         )
 
     def widened(self, state: State) -> dict[Tensor, Entry]:
-        """The entries of sharded parameters in float32, which any other sharding can take."""
+        """The entries of sharded parameters with 8-bit state as float32, which can be resharded."""
         entries = {}
         for member, variables in zip(self._members, self._variables, strict=True):
             if is_distributed(member.param) and state.get(member.param):
                 entry = entries[member.param] = dict(state[member.param])
                 for key, node in variables.items():
-                    if key in entry and node.attr.storage in NARROW:
+                    if key in entry and is_blocked(node):
                         wide = _stored(member, key, entry).decoded(node).astype(np.float32)
                         entry[key] = _shown(member, node, wide)
                         entry.pop(key + CODING, None)
@@ -247,9 +245,7 @@ class StateLink:
         }
 
     def _watch(self, state: State) -> None:
-        self._values = list(chain.from_iterable(map(dict.values, state.values())))
-        self._tensors = [local(tensor) for tensor, _ in self._attached.values()]
-        self._addresses = [address for _, address in self._attached.values()]
+        self._values = Identities(get_referents(*state.values()))  # the values in the entries
         self._state = state
 
 
@@ -284,7 +280,7 @@ def _shown(member: Member, node: Node, array: Array) -> Tensor:
     tensor = as_tensor(array)
     per_element = array.shape == node.attr.owner.shape
     if member.param.is_complex() and per_element and array.dtype != BFLOAT16:
-        tensor = torch.view_as_complex(tensor) if array.size else tensor[..., 0] * 1j
-    if is_distributed(member.param) and array.shape and array.dtype not in NARROW:
+        tensor = torch.view_as_complex(tensor)
+    if is_distributed(member.param) and array.shape and array.dtype != EIGHT_BIT:
         return distributed_like(member.param, tensor)
     return tensor

@@ -94,6 +94,9 @@ def require_memory(tensor: Tensor, what: str) -> None:
 
 
 def as_tensor(array: Array) -> Tensor:
+    if not array.size:  # its address is another tensor's, which `torch.save` would object to
+        (dtype,) = (theirs for theirs, ours in _DTYPES.items() if ours == array.dtype)
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -1,0 +1,141 @@
+"""`symopt.torch.Optimizer`, which runs any symopt optimizer."""
+
+import copy
+import io
+
+import pytest
+import sympy
+import torch
+from torch import nn
+
+import symopt as so
+import symopt.torch
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+
+
+def train(model, optimizer, steps, before=lambda: None, after=lambda: None):
+    for step in steps:
+        optimizer.zero_grad()
+        model(
+            torch.randn(5, 3, generator=torch.Generator().manual_seed(step))
+        ).square().sum().backward()
+        before()
+        optimizer.step()
+        after()
+    return list(model.parameters())
+
+
+def test_a_chain_matches_torchs_clipping_scheduler_and_average():
+    ours, theirs, ema = network(), network(), so.EMA(0.5)
+    rule = so.chain(so.ClipByGlobalNorm(0.1), so.AdamW(0.1), ema)
+    optimizer = symopt.torch.Optimizer(ours.parameters(), rule)
+    reference = torch.optim.AdamW(theirs.parameters(), 0.1)
+    ours_next, theirs_next = (
+        torch.optim.lr_scheduler.OneCycleLR(each, 0.1, 9).step for each in (optimizer, reference)
+    )
+    utilities, norms = torch.optim.swa_utils, []
+    average = utilities.AveragedModel(theirs, multi_avg_fn=utilities.get_ema_multi_avg_fn(0.5))
+    expected = train(
+        theirs,
+        reference,
+        range(5),
+        lambda: norms.append(nn.utils.clip_grad_norm_(theirs.parameters(), 0.1).item()),
+        lambda: (theirs_next(), average.update_parameters(theirs)),
+    )
+    weights = train(ours, optimizer, range(5), after=ours_next)
+    with ema.apply(optimizer):
+        torch.testing.assert_close(weights, list(average.parameters()))
+        ours.share_memory()
+    torch.testing.assert_close(weights, expected)
+    assert optimizer.report["grad_norm"] == pytest.approx(norms[-1], rel=1e-5)
+    assert not rule.groups
+
+
+def lion():
+    w, g, m, lr = sympy.symbols("w g m lr", real=True)
+    steps = [(w, w - lr * sympy.sign(m + g)), (m, (m + g) / 2)]
+    return so.Rule(weight=w, grad=g, state={m: 0}, hyper={lr: so.Warmup(0.1, 5)}, steps=steps)
+
+
+@pytest.mark.parametrize(
+    "make", [lion, lambda: so.chain(so.SGD(so.Warmup(0.1, 5), momentum=0.5), so.EMA())]
+)
+def test_schedules_resume_from_a_state_dict_or_a_copy(make):
+    model, file = network(), io.BytesIO()
+    optimizer = symopt.torch.Optimizer(model.named_parameters(), make(), device="numpy")
+    train(model, optimizer, range(2))
+    torch.save(optimizer.state_dict(), file)
+    twin = copy.deepcopy(model)
+    loaded = symopt.torch.Optimizer(twin.parameters(), make(), device="numpy")
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    others = [(twin, loaded), copy.deepcopy((model, optimizer))]
+    expected = train(model, optimizer, range(2, 4))
+    for other in others:
+        torch.testing.assert_close(train(*other, range(2, 4)), expected, rtol=0, atol=0)
+
+
+def test_groups_and_the_rule_itself_can_both_be_changed():
+    a, b, c = (torch.zeros(1) for _ in range(3))
+    rule = so.SGD(1.0)
+    groups = [{"params": [("a", a), ("b", b)], "lr_mult": 2}, {"params": [("c", c)], "lr": 3}]
+    optimizer = symopt.torch.Optimizer(groups, rule)
+
+    def moves():
+        for param in (a, b, c):
+            param.zero_().grad = -torch.ones(1)
+        optimizer.step()
+        return [a.item(), b.item(), c.item()]
+
+    assert moves() == [2, 2, 3]
+    rule.lr = 0.5
+    assert moves() == [1, 1, 3]
+    rule.configure("b", frozen=True)
+    assert moves() == moves() == [1, 0, 3]
+    del optimizer.param_groups[0]["lr_mult"]
+    optimizer.param_groups[1]["transforms"] = [so.ClipByValue(0.5)]
+    assert moves() == moves() == [0.5, 0, 1.5]
+    optimizer.param_groups[1]["lr"] = -1.0
+    with pytest.raises(so.SettingError, match="lr of the group of 'c'"):
+        moves()
+
+
+def test_schedule_free_is_reached_through_the_rule():
+    model, rule = network(), so.ScheduleFreeAdamW(0.1)
+    optimizer = symopt.torch.Optimizer(model.parameters(), rule, device="numpy")
+    weights = train(model, optimizer, range(3))
+    trained = copy.deepcopy(weights)
+    rule.eval(optimizer)
+    assert not torch.equal(weights[0], trained[0])
+    rule.train(optimizer)
+    torch.testing.assert_close(weights, trained, rtol=0, atol=0)
+
+
+def test_masks_choose_rows():
+    w = torch.zeros(3, 2)
+    optimizer, w.grad = symopt.torch.Optimizer([w], so.SGD(1.0)), torch.ones(3, 2)
+    for masks in (None, None, {w: torch.tensor([True, False, True])}, None):
+        optimizer.step(masks=masks)
+    assert w[:, 0].tolist() == [-4, -3, -4]
+    with pytest.raises(so.InputError, match="not one of the optimizer's parameters"):
+        optimizer.step(masks={torch.ones(1): torch.ones(1)})
+
+
+def test_another_device_gives_the_same_result(backends):
+    ours, theirs = network(), network()
+    ours[0].weight.data = ours[0].weight.data.t().contiguous().t()
+    device = backends["gpu"]["device"]
+    optimizer = symopt.torch.Optimizer(
+        ours.parameters(), so.AdamW(0.1), device=device, target="gpu"
+    )
+    expected = train(theirs, torch.optim.AdamW(theirs.parameters(), 0.1), range(3))
+    torch.testing.assert_close(train(ours, optimizer, range(3)), expected)
+
+
+def test_a_step_with_nothing_to_train():
+    optimizer = symopt.torch.Optimizer([torch.ones(1)], so.chain(so.ClipByGlobalNorm(1), so.SGD()))
+    assert optimizer.step() is None
+    assert not optimizer.state
