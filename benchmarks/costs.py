@@ -19,7 +19,7 @@ from benchmarks.peers import FUSED, torch_step
 from benchmarks.recipes import RECIPES
 from benchmarks.row import SYMOPT, Outcome, Setup
 from benchmarks.tensors import Tensors
-from benchmarks.timing import Step, race
+from benchmarks.timing import Step, race, seconds
 from symopt.runtime.store import stored_bytes
 
 EARLY = "symopt early"
@@ -80,9 +80,8 @@ def memory_overhead(setup: Setup) -> Outcome:
 
 
 def state_size(rule: str, setup: Setup) -> Outcome:
-    tensors, graph = Tensors("GPT-2", setup), so.Graph()
-    weights = [graph.zeros(shape) for shape in tensors.shapes]
-    RECIPES[rule].symopt().make_multiple(weights, list(map(graph.input, tensors.shapes)), graph)
+    tensors = Tensors("GPT-2", setup)
+    graph, _, _ = fronts.update_graph(RECIPES[rule], tensors)
     state = [node for node in graph.variables.values() if node.attr.owner is not None]
     size = sum(map(stored_bytes, state)) / tensors.elements
     return Outcome({"bytes a parameter": {SYMOPT: size}})
@@ -128,3 +127,10 @@ def checkpoint(action: str, setup: Setup) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         paths = Path(folder, "symopt.safetensors"), Path(folder, "torch.pt")
         return race({SYMOPT: partial(ours, paths[0]), "torch": partial(theirs, paths[1])}, setup)
+
+
+def export_time(setup: Setup) -> Outcome:
+    """Lowering and writing, with the steps that `make check` compares against."""
+    graph, _, updates = fronts.update_graph(RECIPES["clip + AdamW"], Tensors("MobileNetV2", setup))
+    with tempfile.TemporaryDirectory() as folder:
+        return Outcome({"step": {SYMOPT: seconds(lambda: so.lower(graph, updates).export(folder))}})

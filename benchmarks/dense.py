@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks import fronts
+from benchmarks.exported import exported_step
 from benchmarks.limit import limit_step
 from benchmarks.peers import OPTAX, optax_step, torch_optimizers, torch_step
 from benchmarks.recipes import RECIPES, Recipe
@@ -14,6 +15,7 @@ from benchmarks.timing import Step, race
 FRONTS: dict[str, Callable[[Recipe, Tensors], Step]] = {
     "execute": fronts.execute_step,
     "bind": fronts.bind_step,
+    "exported C": exported_step,
     "symopt.torch": lambda recipe, tensors: fronts.torch_optimizer(recipe, tensors.params).step,
 }
 

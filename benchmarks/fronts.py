@@ -13,22 +13,22 @@ from benchmarks.timing import Step
 from symopt.runtime.profile import resident
 
 
-def compiled(recipe: Recipe, tensors: Tensors) -> so.Executable:
+def update_graph(recipe: Recipe, tensors: Tensors) -> tuple[so.Graph, list[so.Node], list[so.Node]]:
+    """With its weights and their updates."""
     graph = so.Graph()
     weights = [graph.zeros(shape, tensors.dtype) for shape in tensors.shapes]
     grads = [graph.input(shape, tensors.dtype) for shape in tensors.shapes]
-    updates = recipe.symopt().make_multiple(weights, grads, graph)
-    runtime = so.Runtime(graph, tensors.setup.device, threads=tensors.setup.threads)
-    for weight, value in zip(weights, tensors.weights(), strict=True):
-        runtime.write(weight, value)
-    return runtime.compile(updates)
+    return graph, weights, recipe.symopt().make_multiple(weights, grads, graph)
 
 
 def execute_step(recipe: Recipe, tensors: Tensors) -> Step:
-    executable = compiled(recipe, tensors)
-    runtime = executable.runtime
+    graph, weights, updates = update_graph(recipe, tensors)
+    runtime = so.Runtime(graph, tensors.setup.device, threads=tensors.setup.threads)
+    executable = runtime.compile(updates)
+    for weight, value in zip(weights, tensors.weights(), strict=True):
+        runtime.write(weight, value)
     grads = (resident(runtime.device, grad) for grad in tensors.grads)
-    feeds = dict(zip(runtime.graph.inputs.values(), grads, strict=True))
+    feeds = dict(zip(graph.inputs.values(), grads, strict=True))
     return finished(lambda: executable.execute(feeds), runtime, tensors.setup)
 
 

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from benchmarks.peers import synchronized
 from benchmarks.recipes import Passes
 from benchmarks.row import Setup
 from benchmarks.timing import Step
@@ -32,4 +33,4 @@ def limit_step(passes: Passes, elements: int, setup: Setup, least_elements: int 
 def _copy_step(traffic: float) -> Step:
     source = torch.ones(math.ceil(traffic / 8), device="cuda")
     target = torch.empty_like(source)
-    return lambda: (target.copy_(source), torch.cuda.synchronize())
+    return synchronized(lambda: target.copy_(source), source)

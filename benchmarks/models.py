@@ -1,6 +1,7 @@
 """Small torch models, for real training loops and for shapes that nothing was tuned to."""
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import pairwise
 
 import torch
@@ -17,7 +18,7 @@ def mlp(*widths: int, batch: int) -> Model:
 
 class Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        return input + torch.as_tensor(super().forward(input))
+        return input + reduce(lambda value, layer: layer(value), self, input)
 
 
 def adapters(count: int, width: int, rank: int) -> Model:
@@ -78,7 +79,7 @@ class LlamaBlock(nn.Module):
         h = self.norms[0](x)
         x = x + self.out(scaled_dot_product_attention(self.query(h), self.key(h), self.value(h)))
         h = self.norms[1](x)
-        return x + torch.as_tensor(self.down(silu(self.gate(h)) * self.up(h)))
+        return x.add(self.down(silu(self.gate(h)) * self.up(h)))
 
 
 def llama(width: int, depth: int, vocabulary: int) -> Model:

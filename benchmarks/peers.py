@@ -74,7 +74,11 @@ def in_groups(params: list[torch.Tensor], groups: int) -> list[dict[str, Any]]:
 
 
 def synchronized(step: Step, like: torch.Tensor) -> Step:
-    return (lambda: (step(), torch.cuda.synchronize())) if like.is_cuda else step
+    def step_and_wait() -> None:
+        step()
+        torch.cuda.synchronize()
+
+    return step_and_wait if like.is_cuda else step
 
 
 def _grads(params: list[torch.Tensor]) -> list[Any]:

@@ -38,7 +38,7 @@ def _cell(runs: Runs, task: str, mode: str) -> str:
     if mode == "float32":
         return f"{mean:#.4g}, spread {spread:.1%}"
     excess = mean / expected - 1
-    text = f"{mean:#.4g} ({excess:+.2%})"
+    text = f"{mean:#.4g} ({excess:+.2%})" if excess < 1 else f"{mean:#.4g} ({1 + excess:.0f} times)"
     return text if excess <= max(_TOLERANCE, spread) else f"**{text}**"
 
 

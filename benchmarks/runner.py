@@ -32,15 +32,17 @@ def prepare(device: str, threads: int) -> None:
         "JAX_COMPILATION_CACHE_DIR": str(_CACHE / "jax"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "JAX_PLATFORMS": "cpu",
+        "DS_ACCELERATOR": "cpu",
         "TF_CPP_MIN_LOG_LEVEL": "3",
     }.items():
         os.environ.setdefault(name, value)
 
 
 def preload(on_gpu: bool) -> None:
-    """Imported once and then forked, which saves seconds a row. None of them starts a driver."""
-    peers = [] if on_gpu else ["optax", "deepspeed"]
-    multiprocessing.set_forkserver_preload(["benchmarks.suites", "torch._dynamo", *peers])
+    """Imported once and then forked, which saves seconds a row."""
+    # These may look for a GPU, and CUDA does not survive a fork.
+    peers = [] if on_gpu else ["torch._dynamo", "optax", "deepspeed"]
+    multiprocessing.set_forkserver_preload(["benchmarks.suites", *peers])
 
 
 def measure(suite: str, number: int, setup: Setup) -> Outcome:

@@ -115,6 +115,14 @@ def _minimize() -> Iterator[Row]:
     yield training_row((784, 256, 128, 10), 128, _fused(1))
 
 
+def _export() -> Iterator[Row]:
+    for shapes in ("ResNet-50", "192 LoRA tensors", "14 elements"):
+        yield _beside_execute("AdamW", shapes, "exported C", 1)
+    for rule in ("clip + AdamW", "8-bit AdamW"):
+        yield _beside_execute(rule, "ResNet-50", "exported C", 1)
+    yield Row("export clip + AdamW, MobileNetV2", costs.export_time)
+
+
 def _workers() -> Iterator[Row]:
     yield sharded_row("Llama 26M", _fused(1.7))
     for shapes in _TUNED:
@@ -153,6 +161,8 @@ def _matrix() -> Iterator[Row]:
         yield dense_row(name, "one huge, 3,000 tiny", (FUSED, DEEPSPEED), ahead)
     yield dense_row("clip + AdamW", "prime sizes", fused, ahead, front="bind")
     yield dense_row("momentum SGD", "MobileNetV2", fused, ahead, front="bind")
+    for name, shapes in (("AdamW", "prime sizes"), ("clip + AdamW", "MobileNetV2")):
+        yield dense_row(name, shapes, fused, ahead, front="exported C")
     for layout in ("transposed", "misaligned"):
         for front in ("bind", "symopt.torch"):
             yield dense_row("AdamW", "ViT-S", (FUSED, DEEPSPEED), ahead, front=front, layout=layout)
@@ -198,6 +208,7 @@ SUITES = {
     "narrow": Suite("Narrow storage", list(_narrow())),
     "fronts": Suite("PyTorch and NumPy", list(_fronts())),
     "minimize": Suite("Whole training steps", list(_minimize())),
+    "export": Suite("Exported C", list(_export())),
     "workers": Suite("Several workers", list(_workers())),
     "costs": Suite("Starting, memory and checkpoints", list(_costs())),
     "matrix": Suite("The matrix, on shapes that were not tuned to", list(_matrix())),

@@ -50,7 +50,8 @@ def race(contenders: Contenders, setup: Setup, always_lead_in: bool = False) -> 
         for name in list(steps)[:: -1 if number % 2 else 1]:
             if number >= _LEAST_ROUNDS and _has_had_enough(name, samples, spent[name]):
                 continue
-            _wait_for_idle_threads()
+            if not setup.on_gpu:
+                _wait_for_idle_threads()
             start = time.perf_counter()
             samples[name] += _turn(steps[name], always_lead_in)
             spent[name] += time.perf_counter() - start
