@@ -9,8 +9,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 .PHONY: demo test lint driver
 .NOTPARALLEL:
 
-demo: driver
+demo: $(VENV)/has-demo driver
 	$(BIN)/symopt demo
+	$(BIN)/python examples/book/recognize_digits.py
 
 test: $(VENV)/has-test driver
 	$(BIN)/python -m pytest $(PYTEST)
