@@ -29,10 +29,10 @@ class Place(NamedTuple):
 
     kind: Literal[
         "variable", "input", "keys", "output", "temporary", "snapshot", "readback", "partials",
-        "folded", "scales",
+        "folded", "scales", "part",
     ]  # fmt: skip
     node: Node
-    position: int | None = None  # among the partial results of a total
+    position: int | None = None  # among the partial results of a total, or the parts of a tensor
 
 
 class Operand(NamedTuple):
@@ -41,6 +41,7 @@ class Operand(NamedTuple):
     strides: int = 0  # for a broadcast operand: how many runs of axes it has
     blocks: str | None = None  # the kind of 8-bit state, whose scales are the next operand
     columns: bool = False  # it is indexed by the position within a row
+    first_part: int = 0  # for a tensor in several buffers: the first of their operands
 
 
 class Product(NamedTuple):
@@ -113,7 +114,9 @@ class Binding:
     width: int = 1
     depth: int = 0  # of its matrix product
     places: list[Place] = field(default_factory=list)
-    strides: list[int] = field(default_factory=list)  # (inner, extent, stride) for each run
+    strides: list[int] = field(
+        default_factory=list
+    )  # (inner, extent, stride) of runs; part lengths
     scalars: list[Node] = field(default_factory=list)
     nodes: dict[int, Node] = field(default_factory=dict)  # by instruction, for names
     count: Node | None = None  # the step number of the weight that it updates
@@ -243,7 +246,7 @@ class _Extraction:
         index = self._emit("load", guards, operand, indices, Level.ROW)
         if not table:
             return self._emit("one_hot", (index,), None, node, Level.ELEMENT)
-        operand = self._operand(self._place(table[0]), "columns")
+        operand = self._operand(self._place(table[0]), "columns", (index,))
         return self._emit("lookup", (index, *guards), operand, node, Level.ELEMENT)
 
     def _product(self, node: Node) -> Product:

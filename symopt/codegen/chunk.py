@@ -64,7 +64,11 @@ class ChunkFunction:
                 f"const long left = {piece} % across * {columns};",
             ]
             work += tile_lines(self.c)
-        work += self._rows() if self.body.by_rows else self._final_sweep("begin", "end")
+        if self.body.by_rows:
+            work += self._rows()
+        else:
+            work += self._part_pointers(dict.fromkeys(self._streams(), "begin"))
+            work += self._final_sweep("begin", "end")
         if not self.body.elastic:
             return lines + work
         lines.append(f"const long pieces = {pieces};")
@@ -79,13 +83,11 @@ class ChunkFunction:
         ]
 
     def _pointers(self) -> list[str]:
-        written = {store.operand for store in self.body.stores}
-        written |= {number + 1 for number in written if self.body.operands[number].blocks}
-        lines = []
-        for number, (name, operand) in enumerate(zip(self.names, self.body.operands, strict=True)):
-            scalar = "ulong" if number in self.keys else STORAGE_TYPES[operand.storage]
-            kind = f"__global {'const ' * (number not in written)}{scalar} *"
-            lines.append(f"{kind}{name} = ({kind})ADDRESS(tensor->{name});")
+        lines = [
+            self._pointer(number, f"tensor->{self.names[number]}")
+            for number, place in enumerate(self.kernel.bindings[0].places)
+            if place.kind != "part" and not self.body.operands[number].first_part
+        ]
         if self.body.by_rows:
             lines.append("const long width = tensor->width;")
         if self.gpu:
@@ -97,6 +99,26 @@ class ChunkFunction:
                 f"const int aligned = (({' | '.join(entries)}) & 15) == 0;",
             ]
         return lines
+
+    def _pointer(self, number: int, entry: str) -> str:
+        stored = {store.operand for store in self.body.stores}
+        written = stored | {k + 1 for k in stored if self.body.operands[k].blocks}
+        scalar = (
+            "ulong" if number in self.keys else STORAGE_TYPES[self.body.operands[number].storage]
+        )
+        kind = f"__global {'const ' * (number not in written)}{scalar} *"
+        return f"{kind}{self.names[number]} = ({kind})ADDRESS({entry});"
+
+    def _part_pointers(self, positions: dict[int, str]) -> list[str]:
+        """Of those operands that lie in parts, the part that holds the given element."""
+        return [
+            self._pointer(
+                number,
+                f"(&tensor->{self.names[first]})[{position} / tensor->{self.names[number][:-3]}_part]",
+            )
+            for number, position in positions.items()
+            if (first := self.body.operands[number].first_part)
+        ]
 
     def _streams(self) -> list[int]:
         operands = enumerate(self.body.operands)
@@ -123,7 +145,16 @@ class ChunkFunction:
         return [*lines, f"const long end = {end};"]
 
     def _rows(self) -> list[str]:
-        inner = [*self._find_row(), *self.c.declare(self._at(Level.ROW))]
+        own = {
+            number: "row * width" if operand.level is Level.ELEMENT else "row"
+            for number, operand in enumerate(self.body.operands)
+            if not operand.columns
+        }
+        inner = [*self._find_row(), *self._part_pointers(own), *self.c.declare(self._at(Level.ROW))]
+        lookups = (each for each in self.body.instructions if each.op == "lookup")
+        inner += self._part_pointers(
+            {each.attr: f"{self.c[each.args[0]]} * width" for each in lookups}
+        )
         live = " && ".join(["live", *self._gate(Level.ROW)])
         if self.gpu:
             inner.append(f"const int active = {live};")
@@ -187,6 +218,8 @@ class ChunkFunction:
         ahead = [f"const long later = KEY_ROW({keys}, k + {_PREFETCH_KEYS});"]
         merged = [each.attr[1] for each in self.body.instructions if each.op == "merge"]
         for number, (name, operand) in enumerate(zip(self.names, self.body.operands, strict=True)):
+            if operand.first_part:
+                continue
             sparse = number in merged
             row = f"KEY_POSITION({keys}, k + {_PREFETCH_KEYS})" if sparse else "later"
             if number in self._streams() and not operand.columns:

@@ -72,7 +72,9 @@ class Kernel:
             for run in range(operand.strides)
             for part in ("inner", "extent", "stride")
         ]
-        return [*self.operand_names, *geometry, *strides]
+        operands = zip(self.operand_names, self.body.operands, strict=True)
+        part_lengths = [f"{name[:-3]}_part" for name, operand in operands if operand.first_part]
+        return [*self.operand_names, *geometry, *strides, *part_lengths]
 
     @cached_property
     def literals(self) -> dict[int, float]:

@@ -20,6 +20,7 @@ from symopt.codegen.dataflow import (
 )
 from symopt.errors import GraphError
 from symopt.graph.coding import BLOCK, block_rows, is_blocked
+from symopt.graph.limits import MOST_KERNELS, MOST_OPERATIONS
 from symopt.graph.node import Node, Shape, Tier, is_flag, row_shape, unwrap
 from symopt.graph.step import Step
 
@@ -85,6 +86,8 @@ class Fusion:
 
     def __init__(self, step: Step, readbacks: Iterable[Node]) -> None:
         self.flow = Dataflow(step.nodes)
+        if (stages := max(self.flow.ready.values(), default=0) // STAGE_STRIDE) > MOST_KERNELS:
+            raise too_many_kernels(stages)
         self.folds: list[Node] = []  # reductions and totals whose value some pass reads
         self.exchanges: list[Node] = []  # folds that the host continues over other processes
         self.term_of: dict[Node, tuple[Node, int]] = {}  # reductions that a total folds directly
@@ -205,6 +208,11 @@ class Fusion:
 
         roots = [node for r in each.results for node in (*r.conditions, r.value, *r.key)]
         each.nodes = postorder(roots, children if rows else each.operands_of)
+        if len(each.nodes) > MOST_OPERATIONS:
+            raise GraphError(
+                f"Each element of {each.results[0].node!r} takes {len(each.nodes):,} operations; "
+                f"the limit is {MOST_OPERATIONS:,}. Split the work over several steps."
+            )
         each.split = _split(each)
 
     def _merge_readers_with_writers(self, last: int) -> None:
@@ -247,6 +255,13 @@ class Fusion:
         return {r.node: each for each in self.passes for r in each.results if r.kind == "variable"}
 
 
+def too_many_kernels(count: int) -> GraphError:
+    return GraphError(
+        f"This step needs at least {count:,} kernels; the limit is {MOST_KERNELS:,}. Each product "
+        "or reduction that waits for another takes one, and so does each different rule."
+    )
+
+
 def _given(node: Node) -> tuple[Node, ...]:
     """A value need not be computed when one of its inputs is absent."""
     return tuple(c for c in node.conditions if not is_flag(c) and not c.shape)
@@ -262,7 +277,8 @@ def _split(each: Pass) -> int | None:
             if split not in (None, 1) or node.shape != fits:
                 raise GraphError(
                     f"The sparse input {node.attr.name!r} can be used in its own shape, and "
-                    "reduced over whole rows or all of it, but not broadcast or reduced over fewer axes."
+                    "reduced over whole rows or all of it, but not broadcast or reduced over "
+                    "fewer axes."
                 )
             split = 1
     blocked = [n for n in (*each.nodes, *(r.node for r in each.results)) if is_blocked(n)]

@@ -241,11 +241,12 @@ def _addressing(target: Target) -> str:
 #define ADDRESS(entry) ((__global char *)(entry))"""
     slots = range(target.buffer_slots)
     return f"""\
-/* A table entry is (the number of a buffer argument << {SLOT_SHIFT}) + an offset in bytes. */
+/* A table entry is (the number of a buffer argument << {SLOT_SHIFT}) + a signed offset in bytes. */
 #define BUFFER_PARAMETERS{_wrapped([f", __global char *b{slot}" for slot in slots], 4)}
 #define BUFFERS{_wrapped([f", b{slot}" for slot in slots], 16)}
-#define OFFSET(entry) ((entry) & ((1ul << {SLOT_SHIFT}) - 1))
-#define ADDRESS(entry) (buffer((entry) >> {SLOT_SHIFT} BUFFERS) + OFFSET(entry))
+#define SLOT(entry) (((entry) + (1ul << {SLOT_SHIFT - 1})) >> {SLOT_SHIFT})
+#define OFFSET(entry) ((long)((entry) - (SLOT(entry) << {SLOT_SHIFT})))
+#define ADDRESS(entry) (buffer(SLOT(entry) BUFFERS) + OFFSET(entry))
 
 INLINE __global char *buffer(int slot BUFFER_PARAMETERS) {{
   switch (slot) {{{_wrapped([f" case {slot}: return b{slot};" for slot in slots[1:]], 4, "")}

@@ -13,12 +13,14 @@ from symopt.codegen.cost import Cost, Rows, kernel_costs, program_cost
 from symopt.codegen.host import HostProgram
 from symopt.codegen.kernel import Kernel
 from symopt.codegen.opencl import program_source
-from symopt.codegen.passes import Fusion
+from symopt.codegen.parts import with_parts
+from symopt.codegen.passes import Fusion, too_many_kernels
 from symopt.codegen.scratch import Scratch
 from symopt.codegen.target import Target, as_target
 from symopt.codegen.verify import verify
 from symopt.errors import DeviceError
 from symopt.graph.graph import Graph
+from symopt.graph.limits import MOST_KERNELS
 from symopt.graph.node import FLOAT64, INT64, Node, Tier
 from symopt.graph.step import Step, select_step
 
@@ -46,6 +48,8 @@ class Program:
         self.host = HostProgram(step)
         fusion = Fusion(step, self.host.readbacks)
         passes = [extract(each, fusion.term_of) for each in fusion.passes]
+        if largest := target.largest_buffer:
+            passes = [(with_parts(*each, largest), each[1]) for each in passes]
         passes += [fold(node, fusion.flow.ready[node] - 1) for node in fusion.folds]
         self._note_counts([binding for _, binding in passes])
         self.kernels = _batch(passes, target)
@@ -123,6 +127,8 @@ def _batch(passes: list[tuple[Body, Binding]], target: Target) -> list[Kernel]:
     batches: dict[tuple[int, Body], list[Binding]] = {}
     for body, binding in sorted(passes, key=lambda each: each[1].stage):
         batches.setdefault((binding.stage, body), []).append(binding)
+    if len(batches) > MOST_KERNELS:
+        raise too_many_kernels(len(batches))
     return [
         Kernel(number, body, bindings, target)
         for number, ((_, body), bindings) in enumerate(batches.items())

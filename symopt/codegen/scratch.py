@@ -20,6 +20,7 @@ class Region(NamedTuple):
         "variable", "input", "keys", "output", "temporary", "snapshot", "reductions", "readbacks"
     ]  # fmt: skip
     node: Node | None = None
+    part: int = 0
 
 
 REDUCTIONS = Region("reductions")
@@ -76,7 +77,10 @@ class Scratch:
         if place.kind == "readback":
             return READBACKS, self.readbacks[place.node]
         if place.kind == "scales":
-            return Region("variable", place.node), place.node.size
+            return Region("variable", place.node, place.position or 0), place.node.size
+        if place.kind == "part":
+            is_input = place.node.op == "input"
+            return Region("input" if is_input else "variable", place.node, place.position or 0), 0
         if place.kind == "temporary":
             return self._shared[place], 0
         return Region(place.kind, place.node), 0

@@ -18,6 +18,7 @@ class Target:
     fp64: bool = True
     buffer_slots: int = 24  # with the other arguments, below the 31 buffers that Metal binds
     group_size: int = 256  # of the GPU schedule; a power of two
+    largest_buffer: int | None = None  # in bytes
 
     @property
     def lanes(self) -> int:

@@ -56,6 +56,10 @@ def stored_shape(variable: Node) -> Shape:
     return (variable.size + rows * -(-width // BLOCK),)
 
 
+def stored_bytes(tensor: Node) -> int:
+    return int(math.prod(stored_shape(tensor)) * tensor.attr.storage.itemsize)
+
+
 def stream_of(role: str) -> int:
     """The odd factor that gives a weight and each of its states noise of their own."""
     return zlib.crc32(role.encode()) | 1

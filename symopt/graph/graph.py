@@ -10,6 +10,7 @@ from symopt.errors import GraphError, StructureError, near_matches
 from symopt.graph.coding import NARROW, encode
 from symopt.graph.layout import reshape
 from symopt.graph.lengths import BATCH, is_batched
+from symopt.graph.limits import MOST_TENSORS
 from symopt.graph.node import (
     BOOL,
     FLOAT32,
@@ -358,6 +359,10 @@ class Graph:
     def _leaf(
         self, op: str, tensor: Tensor, shape: Shape, tier: Tier, conditions: tuple[Node, ...] = ()
     ) -> Node:
+        if len(self.variables) + len(self.inputs) >= MOST_TENSORS:
+            raise GraphError(
+                f"No room for {tensor.name!r}: a graph holds {MOST_TENSORS:,} tensors."
+            )
         dtype: DType = FLOAT32 if tensor.storage in NARROW else tensor.storage
         precision = FLOAT64 if dtype == FLOAT64 or tier is Tier.HOST else FLOAT32
         return intern(self, op, (), tensor, shape, dtype, tier, precision, conditions)

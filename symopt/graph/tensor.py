@@ -15,12 +15,12 @@ from numpy.typing import DTypeLike, NDArray
 
 from symopt.errors import GraphError
 from symopt.graph.lengths import BATCH, is_batched, monomial
+from symopt.graph.limits import MOST_ELEMENTS
 from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT64, DType, Node, Shape
 
 Array: TypeAlias = NDArray[Any]
 ShapeLike: TypeAlias = int | Iterable[int | None]
 
-MOST_ELEMENTS = 1 << 44  # a byte offset into float64 must fit a table entry
 _SNAPSHOT_MEMORY = 16 << 20
 
 

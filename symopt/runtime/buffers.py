@@ -1,9 +1,14 @@
 """Memory in a device's own buffers."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from symopt.codegen.parts import part_starts
+from symopt.graph.coding import stored_bytes
+from symopt.graph.node import Node
 from symopt.graph.tensor import Array, as_bytes
 from symopt.runtime.driver import check_process
 from symopt.runtime.feeds import is_device_array
@@ -14,6 +19,17 @@ class BufferMemory(Memory):
     def __init__(self, queue: Any) -> None:
         self.queue = queue
         self.largest = min(queue.device.max_mem_alloc_size, 1 << 32)
+        self.largest_buffer: int = queue.device.max_mem_alloc_size
+
+    def allocate_tensors(self, tensors: Sequence[Node]) -> list[Block]:
+        if sum(map(stored_bytes, tensors)) > (held := self.queue.device.global_mem_size):
+            raise MemoryError(f"the device has {held:,} bytes in all. Use device='cpu'.")
+        edges = [[*part_starts(t, self.largest_buffer), stored_bytes(t)] for t in tensors]
+        blocks = iter(self.allocate([b - a for each in edges for a, b in pairwise(each)]))
+        return [
+            Block(dict(zip(starts, blocks, strict=False)), 0, size) if starts[1:] else next(blocks)
+            for *starts, size in edges
+        ]
 
     def _arena(self, size: int) -> Any:
         import pyopencl as cl
@@ -36,24 +52,23 @@ class BufferMemory(Memory):
         self.start_upload(block, array, blocking=True)
 
     def start_upload(self, block: Block, array: Array, blocking: bool = False) -> Any:
-        """Keep the event that this returns, since dropping it waits for the copy."""
+        """Keep the events that this returns, since dropping one waits for the copy."""
         import pyopencl as cl
 
         check_process()
-        if not array.size:
-            return None
         data = as_bytes(np.ascontiguousarray(array))
-        return cl.enqueue_copy(
-            self.queue, block.buffer, data, dst_offset=block.offset, is_blocking=blocking
-        )
+        return [
+            cl.enqueue_copy(self.queue, buffer, piece, dst_offset=offset, is_blocking=blocking)
+            for buffer, offset, piece in _pieces(block, data)
+        ]
 
     def download(self, block: Block, array: Array) -> None:
         import pyopencl as cl
 
         check_process()
         packed = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-        if array.size:
-            cl.enqueue_copy(self.queue, as_bytes(packed), block.buffer, src_offset=block.offset)
+        for buffer, offset, piece in _pieces(block, as_bytes(packed)):
+            cl.enqueue_copy(self.queue, piece, buffer, src_offset=offset)
         if packed is not array:
             array[...] = packed
 
@@ -68,3 +83,19 @@ class BufferMemory(Memory):
             and array.offset % array.dtype.itemsize == 0
         )
         return Block(array.base_data, array.offset, array.nbytes) if usable else None
+
+
+def part_of(block: Block, number: int) -> Block:
+    """Where the tensor would begin, if all of it lay in the buffer of that part."""
+    if not isinstance(block.buffer, dict):
+        return block
+    start, part = list(block.buffer.items())[number]
+    return Block(part.buffer, part.offset - start, block.size)
+
+
+def _pieces(block: Block, data: Array) -> list[tuple[Any, int, Array]]:
+    """The buffer and offset of each piece of `data`."""
+    if not isinstance(block.buffer, dict):
+        return [(block.buffer, block.offset, data)] if data.size else []
+    parts = block.buffer.items()
+    return [(part.buffer, part.offset, data[start : start + part.size]) for start, part in parts]

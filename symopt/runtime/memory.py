@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symopt.graph.node import DType, Shape
+from symopt.graph.coding import stored_bytes
+from symopt.graph.node import DType, Node, Shape
 from symopt.graph.tensor import Array, as_bytes
 
 _ALIGNMENT = 64
@@ -19,7 +20,7 @@ _LEAST_STAGGERED = 64 * _PAGE
 class Block(NamedTuple):
     """Contiguous bytes. Holding it keeps them alive."""
 
-    buffer: Any  # a pyopencl buffer, or an array of bytes
+    buffer: Any  # a pyopencl buffer, an array of bytes, or a dict of parts by their first byte
     offset: int
     size: int
 
@@ -34,6 +35,9 @@ class Memory(ABC):
             arena = self._arena(max(sum(placed[-1]), _ALIGNMENT))
             blocks += [Block(arena, offset, size) for offset, size in placed]
         return blocks
+
+    def allocate_tensors(self, tensors: Sequence[Node]) -> list[Block]:
+        return self.allocate([stored_bytes(tensor) for tensor in tensors])
 
     def _pack(self, sizes: Sequence[int]) -> Iterator[list[tuple[int, int]]]:
         placed: list[tuple[int, int]] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import is_
 from typing import TYPE_CHECKING, Any, cast
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from symopt.codegen.kernel import Kernel
+from symopt.codegen.parts import part_length
+from symopt.codegen.program import Program
 from symopt.codegen.scratch import Region
 from symopt.codegen.target import SLOT_SHIFT
 from symopt.errors import DeviceError
@@ -18,7 +20,7 @@ from symopt.graph.node import Node
 from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
-from symopt.runtime.buffers import BufferMemory
+from symopt.runtime.buffers import BufferMemory, part_of
 from symopt.runtime.feeds import indices_on_host, is_device_array, on_host
 from symopt.runtime.keys import NO_KEYS, DeviceSorter, sorted_keys
 from symopt.runtime.launch import Launch, OpenCLExecutable, build
@@ -47,6 +49,13 @@ class BufferExecutable(OpenCLExecutable):
         if self.program.kernels:
             build(self._queue.context, self._queue.device, self.program.source)
         self._blocks: list[Block] = []  # by region
+        regions = self.tables.regions
+        parted = {region._replace(part=0) for region in regions if region.part}
+        self._parts = [
+            (number, regions[region._replace(part=0)], region.part)
+            for region, number in regions.items()
+            if parted and region._replace(part=0) in parted
+        ]
         self._staging: dict[Region, Block] = {}
         self._sorted: dict[Node, Any] = {}
         self._pattern: object = None
@@ -56,6 +65,13 @@ class BufferExecutable(OpenCLExecutable):
         self._attached_queues: set[Any] = set()
         self._foreign_queues: set[Any] = set()  # other queues, which may be writing our operands
         self._tensors_changed = True
+
+    @cached_property
+    def program(self) -> Program:
+        target, largest = self.runtime.target, cast(BufferMemory, self._memory).largest_buffer
+        if any(part_length(tensor, largest) for tensor in self.step.variables + self.step.inputs):
+            target = replace(target, largest_buffer=largest)
+        return Program(self.step, target)
 
     def _table_memory(self) -> Array:
         return np.zeros(self._layout.size, np.uint8)
@@ -143,10 +159,13 @@ class BufferExecutable(OpenCLExecutable):
 
     def _link(self) -> None:
         """Point the tables and the kernels' arguments at the current blocks."""
-        buffers = {id(block.buffer): block.buffer for block in (self._block, *self._blocks)}
+        blocks = list(self._blocks)
+        for number, whole, part in self._parts:
+            blocks[number] = part_of(self._blocks[whole], part)
+        buffers = {id(block.buffer): block.buffer for block in (self._block, *blocks)}
         number_of = {key: number for number, key in enumerate(buffers)}
-        numbers = [number_of[id(block.buffer)] for block in self._blocks]
-        offsets = [block.offset for block in self._blocks]
+        numbers = [number_of[id(block.buffer)] for block in blocks]
+        offsets = [block.offset for block in blocks]
         if self._pattern != (numbers, offsets):
             self._pattern, self._tensors_changed = None, True
             self._batches = [
