@@ -6,6 +6,7 @@ from symopt.codegen.program import Program, lower
 from symopt.codegen.target import Target
 from symopt.errors import (
     DeviceError,
+    ExportError,
     GraphError,
     InputError,
     SettingError,

@@ -28,6 +28,10 @@ class DeviceError(SymoptError, RuntimeError):
     """No usable device, or the device cannot do what was asked."""
 
 
+class ExportError(SymoptError, ValueError):
+    """The step cannot run without Python, or the folder holds files that are not an export's."""
+
+
 class CompilerBug(RuntimeError):
     """symopt broke one of its own invariants. Please report it."""
 

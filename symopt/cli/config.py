@@ -12,7 +12,7 @@ from symopt.optimizers import Optimizer, create
 
 _MOST_BYTES = 16 << 20
 # What these hold is kept as it is written: names, and equations.
-_VERBATIM = ("type", "schedule", "weights", "step_variable", "definition", "sympy", "python")
+_VERBATIM = ("type", "schedule", "weights", "step_variable", "counter", "sympy", "python")
 
 
 def read_optimizer(spec: str, settings: dict[str, Any]) -> Optimizer:
@@ -22,13 +22,13 @@ def read_optimizer(spec: str, settings: dict[str, Any]) -> Optimizer:
     elif "(" in spec:
         made = parse_value(spec)
         if isinstance(made, Optimizer):
-            made.set(**settings)
+            made.set(**_plain_keys(settings))
     elif Path(spec).suffix or "/" in spec:
         raise SettingError(
             f"{spec!r:.200} is no optimizer's name: a config ends in .toml or .json."
         )
     else:
-        made = construct(spec, **settings)
+        made = construct(spec, **_plain_keys(settings))
     if not isinstance(made, Optimizer):
         raise SettingError(
             f"{spec!r:.200} is not an optimizer. Write one like AdamW, 'AdamW(lr=1e-3)' or "
@@ -39,7 +39,9 @@ def read_optimizer(spec: str, settings: dict[str, Any]) -> Optimizer:
 
 def _from_file(path: Path, settings: dict[str, Any]) -> Any:
     try:
-        config = _normalized(_load(path))
+        config = _load(path)
+        if not _defines_equations(config):  # whose symbols are as their author spelled them
+            config, settings = _normalized(config), _plain_keys(settings)
         if isinstance(config, dict) and isinstance(config.get("optimizer"), dict):
             for key in config.keys() - {"optimizer"}:
                 raise SettingError(f"{key!r} stands beside 'optimizer', where it has no effect.")
@@ -82,7 +84,14 @@ def _normalized(data: Any) -> Any:
         return list(map(_normalized, data))
     if not isinstance(data, dict):
         return parse_value(data) if isinstance(data, str) else data
-    # A rule's own hyperparameters are named by its author.
-    keys = list(data if "definition" in data else map(plain_name, data))
-    pairs = zip(keys, data.values(), strict=True)
-    return _without_repeats([(k, v if k in _VERBATIM else _normalized(v)) for k, v in pairs])
+    return {k: v if k in _VERBATIM else _normalized(v) for k, v in _plain_keys(data).items()}
+
+
+def _plain_keys(data: dict[str, Any]) -> dict[str, Any]:
+    return _without_repeats([(plain_name(key), value) for key, value in data.items()])
+
+
+def _defines_equations(data: Any) -> bool:
+    if isinstance(data, dict):
+        return "definition" in data or _defines_equations(list(data.values()))
+    return isinstance(data, list) and any(map(_defines_equations, data))

@@ -23,9 +23,9 @@ def parse_settings(arguments: list[str]) -> dict[str, Any]:
             raise SettingError(
                 f"{argument!r:.80} is not an option of this command, nor a setting such as lr=1e-3."
             )
-        if plain_name(name) in settings:
+        if plain_name(name) in map(plain_name, settings):
             raise SettingError(f"{name!r} is given twice.")
-        settings[plain_name(name)] = parse_value(text)
+        settings[name.strip()] = parse_value(text)
     return settings
 
 

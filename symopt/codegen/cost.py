@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from symopt.codegen.body import Binding, Body, Level, Place
 from symopt.codegen.kernel import Kernel
 from symopt.errors import InputError, near_matches
-from symopt.graph.coding import stored_shape
+from symopt.graph.coding import stored_bytes, stored_shape
 from symopt.graph.lengths import length_at
 from symopt.graph.node import Node
 from symopt.graph.operations import OPERATIONS
@@ -96,8 +96,7 @@ def _check_count(label: str, count: object) -> int:
 
 
 def _state_bytes(variables: Iterable[Node]) -> int:
-    state = (node for node in variables if node.attr.role != "weight")
-    return sum(math.prod(stored_shape(node)) * node.attr.storage.itemsize for node in state)
+    return sum(stored_bytes(node) for node in variables if node.attr.role != "weight")
 
 
 def _work(kernel: Kernel, listed: dict[Node, _Listed], batch: int) -> tuple[int, int, int]:

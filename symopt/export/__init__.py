@@ -10,8 +10,8 @@ from importlib import resources
 from pathlib import Path
 
 from symopt.codegen.program import Program
+from symopt.errors import ExportError
 from symopt.export.arithmetic import refuse_python
-from symopt.export.errors import ExportError
 from symopt.export.folder import write_folder
 from symopt.export.manifest import manifest
 from symopt.export.plan import Plan
@@ -37,7 +37,9 @@ def export(program: Program, folder: str | os.PathLike[str], check_steps: int) -
     program.step.graph.check_assumptions()
     refuse_python(program.step.nodes)
     slots = min(program.target.buffer_slots, _MOST_SLOTS)
-    portable = replace(program.target, addressing="buffers", buffer_slots=slots)
+    portable = replace(
+        program.target, addressing="buffers", buffer_slots=slots, largest_buffer=None
+    )
     plan = Plan(program if portable == program.target else Program(program.step, portable))
     if check_steps:
         refuse_too_large(plan)

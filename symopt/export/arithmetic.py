@@ -4,7 +4,7 @@ from string import Formatter
 
 from symopt.codegen.host import HOST_LEAVES, HostBatch, HostInstruction
 from symopt.codegen.kernel import label_of
-from symopt.export.errors import ExportError
+from symopt.errors import ExportError
 from symopt.export.hypers import closed_bounds
 from symopt.export.text import real, string
 from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Node, reachable

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from symopt.export.errors import ExportError
+from symopt.errors import ExportError
 
 MANIFEST = "manifest.json"
 

@@ -12,11 +12,12 @@ from symopt.codegen.program import Program
 from symopt.codegen.scratch import READBACKS, Region
 from symopt.export.hypers import hyperparameters
 from symopt.export.text import exported_names
-from symopt.graph.coding import encode, is_blocked, stored_shape
+from symopt.graph.coding import encode, is_blocked, stored_bytes, stored_shape
 from symopt.graph.evaluate import needed_inputs
 from symopt.graph.lengths import is_batched, monomial
+from symopt.graph.limits import MOST_ELEMENTS
 from symopt.graph.node import FLOAT64, INT64, DType, Node, Tier, constant_value
-from symopt.graph.tensor import MOST_ELEMENTS, Array
+from symopt.graph.tensor import Array
 from symopt.runtime.memory import HostMemory
 from symopt.runtime.tables import Layout
 
@@ -135,7 +136,7 @@ class Plan:
 
     def _variable(self, node: Node, name: str) -> Entry:
         dtype = node.attr.storage
-        entry = Entry(name, node, dtype, math.prod(stored_shape(node)) * dtype.itemsize)
+        entry = Entry(name, node, dtype, stored_bytes(node))
         if node.tier is Tier.HOST:
             return dataclasses.replace(
                 entry, value=self._add_value(node, self.initial(node), dtype)

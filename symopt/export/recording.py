@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from symopt.export.errors import ExportError
+from symopt.errors import ExportError
 from symopt.export.plan import Entry, Plan
 from symopt.graph.coding import NARROW, decode
 from symopt.graph.evaluate import evaluate

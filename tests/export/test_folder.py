@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import symopt as so
-from symopt.export.errors import ExportError
+from symopt import ExportError
 from symopt.graph.ranks import Spread
 from tests.codegen.examples import optimized
 from tests.export.native import Native

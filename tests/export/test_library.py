@@ -63,7 +63,7 @@ def test_steps_give_the_bits_of_execute_wherever_the_tensors_lie(native, queue):
         native.step([cl.array.to_device(queue, value) if move else value for value, move in placed])
         for position, expected in enumerate(step.run(values)):
             if expected is None:
-                with pytest.raises(Refusal, match="no value: .*'input_2', which was skipped"):
+                with pytest.raises(Refusal, match=r"no value: .*'input_2', which was skipped"):
                     native.output(position)
             else:
                 np.testing.assert_array_equal(native.output(position), expected)
