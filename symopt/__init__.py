@@ -1,10 +1,11 @@
 """An optimizer compiler: write a rule once, and run it as fused OpenCL kernels."""
 
-from symopt.all_reduce import LocalAllReduce, WorkerError
+from symopt.all_reduce import LocalAllReduce
 from symopt.bind import Stepper, bind
 from symopt.codegen.program import Program, lower
 from symopt.codegen.target import Target
 from symopt.errors import (
+    CheckpointError,
     DeviceError,
     ExportError,
     GraphError,
@@ -12,6 +13,7 @@ from symopt.errors import (
     SettingError,
     StructureError,
     SymoptError,
+    WorkerError,
 )
 from symopt.graph.functions import (
     abs,
@@ -59,7 +61,6 @@ from symopt.graph.products import matmul
 from symopt.graph.reductions import max, mean, min, norm, row_max, row_mean, row_sum, size, sum
 from symopt.graph.sparse import SparseRows
 from symopt.optimizers import *  # noqa: F403
-from symopt.runtime.checkpoint import CheckpointError
 from symopt.runtime.executable import Executable
 from symopt.runtime.runtime import Runtime
 from symopt.symbolic.autodiff import grad

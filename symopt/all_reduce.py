@@ -1,23 +1,19 @@
 """Several threads of one process that train one model."""
 
-import numbers
+import operator
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsFloat, SupportsIndex
 
 from symopt.bind import Stepper, Tensors, bind
 from symopt.binding.arrays import named_arrays
-from symopt.errors import InputError, SettingError, SymoptError
+from symopt.errors import InputError, SettingError, WorkerError
 from symopt.optimizers.base import Optimizer
 from symopt.runtime.feeds import on_host
 from symopt.runtime.store import copy_into
-
-
-class WorkerError(SymoptError, RuntimeError):
-    """A step was not taken, because another worker failed or did not arrive."""
 
 
 @dataclass
@@ -44,12 +40,12 @@ class LocalAllReduce:
         timeout: float = 600.0,
         **options: Any,
     ) -> None:
-        if not isinstance(workers, numbers.Integral) or workers < 1:
+        if not isinstance(workers, SupportsIndex) or operator.index(workers) < 1:
             raise SettingError(f"workers must be a whole number from 1, not {workers!r}.")
-        if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
+        if not isinstance(timeout, SupportsFloat) or not float(timeout) > 0:
             raise SettingError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         self.stepper: Stepper = bind(optimizer, params, **options)
-        self.workers, self.timeout = int(workers), float(timeout)
+        self.workers, self.timeout = operator.index(workers), float(timeout)
         self._changed = threading.Condition()
         self._round = _Round()
         self._failure: tuple[str, BaseException | None] | None = None
@@ -77,7 +73,7 @@ class LocalAllReduce:
     def worker(self, worker: int) -> Iterator[None]:
         """Put a worker's loop in this, so that if it raises the others learn of it at once."""
         try:
-            if not isinstance(worker, numbers.Integral) or not 0 <= worker < self.workers:
+            if worker not in range(self.workers):
                 raise InputError(f"Workers are numbered 0 to {self.workers - 1}, not {worker!r}.")
             yield
         except WorkerError:

@@ -8,15 +8,14 @@ import numpy as np
 
 from symopt.binding.arrays import form_of, one_for_each
 from symopt.binding.bound import Bound
-from symopt.binding.plan import Options, Slot
-from symopt.binding.sums import Accumulator, checked_rows, joined_rows, refuse_mixed
+from symopt.binding.plan import Options
+from symopt.binding.sums import Accumulator, summands
 from symopt.codegen.program import Program
 from symopt.codegen.target import Target
 from symopt.errors import InputError, SettingError, StructureError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
-from symopt.graph.sparse import SparseRows
 from symopt.graph.tensor import Array
 from symopt.optimizers.base import Optimizer
 from symopt.runtime.checkpoint import PathLike
@@ -29,21 +28,11 @@ Tensors = Sequence[Any] | Mapping[Any, Any]
 class Stepper:
     """What `bind` returns."""
 
-    def __init__(
-        self, optimizer: Optimizer, params: Tensors, options: Options, modes: tuple[Any, Any]
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, params: Tensors, options: Options) -> None:
         if not isinstance(optimizer, Optimizer):
             raise SettingError(f"bind takes an optimizer such as so.Adam(), not {optimizer!r}.")
         self._bound = Bound(optimizer, params, options)
-        self._modes = modes
-        for name in self._bound.names:
-            duplicates: Any
-            unlisted: Any
-            duplicates, unlisted = self._modes_of(name)
-            Graph().sparse_input(1, name=name, duplicates=duplicates, unlisted=unlisted)
-        for mode in modes:
-            if isinstance(mode, Mapping):
-                one_for_each(self._bound.names, mode)
+        one_for_each(self._bound.names, dict.fromkeys(options.named_tables()))
         self._accumulator = Accumulator(self._bound.options)
         self._parts = Setting("The number of gradients in a mean", 1.0)
         self._plain_plan: object = None  # the plan, once it has run on one gradient for each weight
@@ -97,7 +86,7 @@ class Stepper:
     def accumulate(self, grads: Tensors) -> None:
         """Add a micro-batch's gradients to those that the next `step` takes the mean of."""
         bound = self._bound
-        with self._lock:
+        with self._lock, self._accumulator.cleared_if_interrupted():
             bound.follow()
             self._accumulator.add(bound.plan.slots, one_for_each(bound.names, grads))
 
@@ -155,15 +144,6 @@ class Stepper:
         with self._lock:
             self.runtime.restore()
 
-    def _modes_of(self, name: str) -> tuple[str, str]:
-        duplicates, unlisted = (
-            {str(key): value for key, value in mode.items()}.get(name, default)
-            if isinstance(mode, Mapping)
-            else mode
-            for mode, default in zip(self._modes, ("sum", "skip"), strict=True)
-        )
-        return duplicates, unlisted
-
     def _refuse_midway(self, action: str) -> None:
         if self._accumulator.count:
             raise StructureError(
@@ -172,38 +152,39 @@ class Stepper:
             )
 
     def _step_on_accumulated(self, grads: Tensors | None, masks: Tensors | None) -> dict[str, Any]:
-        accumulator = self._accumulator
+        accumulator, bound = self._accumulator, self._bound
         if grads is not None:
-            self._masks(masks, check=True)
+            # A sum cannot be undone, so what would refuse the step must do so first.
+            if bound.plan.runtime.originals:
+                raise StructureError("The weights are swapped for their averages: restore them.")
+            parts = zip(bound.plan.slots, one_for_each(bound.names, grads), strict=True)
+            for (slot, grad), mask in zip(parts, self._masks(masks), strict=True):
+                if mask is not None:
+                    form_of(slot, grad, mask, bound.options)
+                    checked_feed(Graph().input(slot.shape[:1], bool, f"mask of {slot.name}"), mask)
             self.accumulate(grads)
         if not accumulator.count:
             raise InputError("step needs gradients, unless some were given to accumulate.")
-        try:
-            report = self._step([accumulator.totals(self._bound.names)], masks, accumulator.count)
-        except KeyboardInterrupt:  # the step may have been taken, and must not be taken twice
+        with accumulator.cleared_if_interrupted():
+            report = self._step([accumulator.totals(bound.names)], masks, accumulator.count)
             accumulator.clear()
-            raise
-        accumulator.clear()
         return report
 
-    def _masks(self, masks: Tensors | None, check: bool = False) -> list[Any]:
+    def _masks(self, masks: Tensors | None) -> list[Any]:
         names = self._bound.names
-        listed = [None] * len(names) if masks is None else one_for_each(names, masks, "masks")
-        for slot, mask in zip(self._bound.plan.slots, listed, strict=True) if check else ():
-            checked_feed(Graph().input(slot.shape[:1], bool, f"mask of {slot.name}"), mask)
-        return listed
+        return [None] * len(names) if masks is None else one_for_each(names, masks, "masks")
 
     def _step(self, parts: list[list[Any]], masks: Tensors | None, count: int) -> dict[str, Any]:
         """The general step: finds the form of each gradient, and the plan for them."""
         bound = self._bound
-        slots, values = [], []
+        slots = []
+        values: list[Any] = []
         for slot, mask, *terms in zip(bound.plan.slots, self._masks(masks), *parts, strict=True):
             given = [term for term in terms if term is not None]
             if len(terms) > 1 and given:
-                terms = _terms(slot, terms, given)
+                terms = summands(slot, terms, given)
             first = terms[0] if len(terms) == 1 else given[0] if given else None
-            modes = self._modes_of(slot.name) if isinstance(first, SparseRows) else ("", "")
-            form = form_of(slot, first, mask, modes, len(terms))
+            form = form_of(slot, first, mask, bound.options, len(terms))
             slots.append(slot if form == slot.form else slot._replace(form=form))
             values += terms if given else [None] * form.terms
             if form.mask is not None:
@@ -217,19 +198,6 @@ class Stepper:
         if count == 1 and len(values) == len(slots):
             self._plain_plan = bound.plan
         return report
-
-
-def _terms(slot: Slot, terms: list[Any], given: list[Any]) -> list[Any]:
-    """Several workers' gradients as one list of rows, or as dense arrays with none missing."""
-    sparse = [term for term in given if isinstance(term, SparseRows)]
-    if sparse and len(sparse) < len(given):
-        raise refuse_mixed(slot)
-    if sparse:
-        return [joined_rows([checked_rows(slot, rows) for rows in sparse])]
-    if len(given) == len(terms):
-        return terms
-    zeros = np.zeros(slot.shape, form_of(slot, given[0], None, ("", "")).dtype)
-    return [zeros if term is None else term for term in terms]
 
 
 def bind(
@@ -250,6 +218,5 @@ def bind(
     are those of `Graph.sparse_input`, for all tables or by name. `report` names values that a rule
     exposes for each weight, which `step` then returns as well.
     """
-    names = (report,) if isinstance(report, str) else tuple(report)
-    options = Options(device, threads, target, names)
-    return Stepper(optimizer, params, options, (duplicates, unlisted))
+    options = Options.checked(device, threads, target, report, duplicates, unlisted)
+    return Stepper(optimizer, params, options)

@@ -24,6 +24,14 @@ class InputError(SymoptError, ValueError):
     """An array does not fit the tensor it was given for."""
 
 
+class CheckpointError(InputError):
+    """A file is no checkpoint, is damaged, or does not fit what it is being loaded into."""
+
+
+class WorkerError(SymoptError, RuntimeError):
+    """A step was not taken, because another worker failed or did not arrive."""
+
+
 class DeviceError(SymoptError, RuntimeError):
     """No usable device, or the device cannot do what was asked."""
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from symopt.binding.layout import memory_order
-from symopt.binding.plan import Form, Slot
+from symopt.binding.plan import Form, Options, Slot
 from symopt.errors import InputError, near_matches
 from symopt.graph.coding import BFLOAT16, FLOAT16
-from symopt.graph.node import FLOAT32, FLOAT64
+from symopt.graph.node import FLOAT32, FLOAT64, DType
 from symopt.graph.sparse import SparseRows
 from symopt.runtime.feeds import is_device_array
 
@@ -67,19 +67,21 @@ def one_for_each(names: list[str], given: Any, what: str = "gradients") -> list[
     return list(given)
 
 
-def form_of(slot: Slot, grad: Any, mask: Any, modes: tuple[str, str], terms: int = 1) -> Form:
+def form_of(slot: Slot, grad: Any, mask: Any, options: Options, terms: int = 1) -> Form:
     """The form that takes `grad`. What no form takes is left for the runtime to refuse."""
     if grad is None:
         return slot.form
-    is_sparse = isinstance(grad, SparseRows)
-    values = grad.values if is_sparse else grad
-    dtype = getattr(values, "dtype", None)
-    if not isinstance(dtype, np.dtype) or dtype.newbyteorder("=") not in FLOATS or not slot.shape:
-        dtype = slot.form.dtype
-    dtype = np.dtype(dtype.newbyteorder("=").type)
-    if is_sparse and mask is not None:
+    if not isinstance(grad, SparseRows):
+        masked = mask is not None or slot.form.mask is not None
+        return Form(dtype_of(slot, grad), None, slot.shape[:1] if masked else None, terms)
+    if mask is not None:
         raise InputError(f"{slot.name!r} has both SparseRows and a mask: give one of them.")
-    if is_sparse:
-        return Form(dtype, modes)
-    masked = mask is not None or slot.form.mask is not None
-    return Form(dtype, None, slot.shape[:1] if masked else None, terms)
+    return Form(dtype_of(slot, grad.values), options.sparse_modes(slot.name))
+
+
+def dtype_of(slot: Slot, values: Any) -> DType:
+    """Lists and single numbers take the weight's dtype, or float32 if that is narrower."""
+    dtype = getattr(values, "dtype", None)
+    if isinstance(dtype, np.dtype) and np.dtype(dtype.type) in FLOATS and slot.shape:
+        return np.dtype(dtype.type)
+    return FLOAT64 if slot.dtype == FLOAT64 else FLOAT32

@@ -117,7 +117,7 @@ class Bound:
         description = {
             "optimizers": [self.optimizer.config()],
             "idle": {name: weight for name, (weight, _) in self.idle.items()},
-            "sparse": {slot.name: slot.form.sparse for slot in self.plan.slots if slot.form.sparse},
+            "sparse": [slot.name for slot in self.plan.slots if slot.form.sparse],
         }
         write_checkpoint(path, values_of(self.plan.runtime) | idle, description)
 
@@ -126,8 +126,9 @@ class Bound:
             (load_config,) = checkpoint.prepare_configs([self.optimizer])
             idle, sparse = (checkpoint.description.get(key, {}) for key in ("idle", "sparse"))
             # Whether a table is sparse decides how its state is narrowed.
+            modes = {name: self.options.sparse_modes(name) for name in sparse}
             slots = [
-                slot._replace(form=Form(slot.form.dtype, tuple(sparse.get(slot.name, ())) or None))
+                slot._replace(form=Form(slot.form.dtype, modes.get(slot.name)))
                 for slot in self.plan.slots
             ]
             trial = copy.deepcopy(self.optimizer)

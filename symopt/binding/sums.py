@@ -1,11 +1,12 @@
 """Gradients that come in parts: from several workers, or from several micro-batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from symopt.binding.arrays import form_of
+from symopt.binding.arrays import dtype_of
 from symopt.binding.plan import Form, Options, Slot
 from symopt.errors import InputError
 from symopt.graph.functions import where
@@ -16,18 +17,29 @@ from symopt.graph.sparse import SparseRows
 from symopt.runtime.feeds import checked_feed, feed_on_host
 from symopt.runtime.profile import resident
 
-_ANY_MODES = ("sum", "skip")
+
+def summands(slot: Slot, terms: list[Any], given: list[Any]) -> list[Any]:
+    """Several workers' gradients as one list of rows, or as dense arrays with none missing."""
+    sparse = [term for term in given if isinstance(term, SparseRows)]
+    if sparse and len(sparse) < len(given):
+        raise _mixed_error(slot)
+    if sparse:
+        return [_joined_rows([_checked_rows(slot, rows) for rows in sparse])]
+    if len(given) == len(terms):
+        return terms
+    zeros = np.zeros(slot.shape, dtype_of(slot, given[0]))
+    return [zeros if term is None else term for term in terms]
 
 
-def checked_rows(slot: Slot, rows: SparseRows) -> SparseRows:
+def _checked_rows(slot: Slot, rows: SparseRows) -> SparseRows:
     """`rows` on the host, with flat indices that are in range."""
-    dtype = form_of(slot, rows, None, _ANY_MODES).dtype
+    dtype = dtype_of(slot, rows.values)
     node = Graph().sparse_input(slot.shape, dtype, f"gradient of {slot.name}")
     checked: SparseRows = feed_on_host(node, checked_feed(node, rows))
     return checked
 
 
-def joined_rows(parts: Sequence[SparseRows]) -> SparseRows:
+def _joined_rows(parts: Sequence[SparseRows]) -> SparseRows:
     """The sum of checked sparse gradients: a step adds the rows that repeat, in this order."""
     indices = np.concatenate([part.indices for part in parts], dtype=np.int64, casting="unsafe")
     dtypes = {part.values.dtype for part in parts}
@@ -35,7 +47,7 @@ def joined_rows(parts: Sequence[SparseRows]) -> SparseRows:
     return SparseRows(indices, np.concatenate([part.values for part in parts], dtype=dtype))
 
 
-def refuse_mixed(slot: Slot) -> InputError:
+def _mixed_error(slot: Slot) -> InputError:
     return InputError(f"The gradient of {slot.name!r} is SparseRows in some parts only.")
 
 
@@ -56,7 +68,7 @@ class Accumulator:
         rows, dense = {}, {}
         for slot, grad in zip(slots, grads, strict=True):
             if isinstance(grad, SparseRows):
-                checked = checked_rows(slot, grad)
+                checked = _checked_rows(slot, grad)
                 rows[slot.name] = SparseRows(checked.indices.copy(), checked.values.copy())
             elif grad is not None:
                 dense[slot] = grad
@@ -64,7 +76,7 @@ class Accumulator:
                 slot.name in (self._filled if slot.name in rows else self._rows)
                 and grad is not None
             ):
-                raise refuse_mixed(slot)
+                raise _mixed_error(slot)
         self._add_dense(slots, dense)
         self._filled.update(slot.name for slot in dense)
         for name, part in rows.items():
@@ -72,19 +84,25 @@ class Accumulator:
         self.count += 1
 
     def totals(self, names: list[str]) -> list[Any]:
-        rows = {name: joined_rows(parts) for name, parts in self._rows.items()}
+        rows = {name: _joined_rows(parts) for name, parts in self._rows.items()}
         return [self._sums[name] if name in self._filled else rows.get(name) for name in names]
 
     def clear(self) -> None:
         vars(self).update(count=0, _filled=set(), _rows={})
 
+    @contextmanager
+    def cleared_if_interrupted(self) -> Iterator[None]:
+        """After Ctrl-C there is no telling whether a micro-batch was added, or a step taken."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.clear()
+            raise
+
     def _add_dense(self, slots: list[Slot], dense: dict[Slot, Any]) -> None:
         if not dense:
             return
-        forms = {
-            slot.name: Form(form_of(slot, grad, None, _ANY_MODES).dtype)
-            for slot, grad in dense.items()
-        }
+        forms = {slot.name: Form(dtype_of(slot, grad)) for slot, grad in dense.items()}
         if not forms.items() <= self._forms.items():
             self._build(slots, self._forms | forms)
         by_name = {slot.name: grad for slot, grad in dense.items()}

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import safetensors
 import safetensors.numpy
 
-from symopt.errors import InputError, SettingError
+from symopt.errors import CheckpointError, InputError, SettingError
 from symopt.graph.coding import stored_shape
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
@@ -33,10 +33,6 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 PathLike = str | os.PathLike[str]
-
-
-class CheckpointError(InputError):
-    """A file is no checkpoint, is damaged, or does not fit what it is being loaded into."""
 
 
 def save_runtime(runtime: Runtime, path: PathLike) -> None:
@@ -85,6 +81,8 @@ def write_checkpoint(
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
     """A file beside `path` that takes its place once it is whole and on the disk."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
     with tempfile.TemporaryDirectory(".partial", ".symopt-", path.parent) as folder:
         draft, fresh = Path(folder, "draft"), Path(folder, "fresh")
         yield draft

@@ -1,13 +1,12 @@
 """The values of a graph's variables."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from symopt.errors import DeviceError, InputError
-from symopt.graph.coding import stored_shape
+from symopt.graph.coding import stored_bytes, stored_shape
 from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, INT64, DType, Node, Tier
 from symopt.graph.tensor import Array
@@ -52,7 +51,7 @@ class Store:
     def allocate(self, tensors: list[Node]) -> list[Block]:
         sizes = [stored_bytes(tensor) for tensor in tensors]
         try:
-            return self.memory.allocate(sizes)
+            return self.memory.allocate_tensors(tensors)
         except MemoryError as error:
             largest = tensors[sizes.index(max(sizes))]
             raise DeviceError(
@@ -173,7 +172,3 @@ def _weight_of(variable: Node) -> Node:
 
 def _traits(variable: Node) -> tuple[object, ...]:
     return variable.shape, variable.attr.storage, variable.attr.kind
-
-
-def stored_bytes(tensor: Node) -> int:
-    return int(math.prod(stored_shape(tensor)) * tensor.attr.storage.itemsize)

@@ -50,8 +50,8 @@ class Compiled(torch.optim.Optimizer):
         """The keys of a parameter group that the rule follows."""
         raise NotImplementedError
 
-    def _sparse_modes(self, group: ParamGroup) -> tuple[str, str]:
-        return ("sum", "skip")
+    def _sparse_modes(self, name: str, group: ParamGroup) -> tuple[str, str]:
+        return self._options.sparse_modes(name)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -65,12 +65,10 @@ class Compiled(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
 
-    def step(  # type: ignore[override]
-        self, closure: Callable[[], Any] | None = None, *, masks: Masks | None = None
-    ) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *, masks: Masks | None = None) -> Any:
         """One update. `masks` may give some parameters a boolean for each row to update."""
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(Compiled.step)(self, closure, masks=masks)
+            return _uncompiled_step(self, closure, masks=masks)
         # torch's wrapper costs as much as a small step, so it runs only when it has work to do.
         # Where a subclass overrides `step`, torch has wrapped that.
         if (
@@ -80,7 +78,7 @@ class Compiled(torch.optim.Optimizer):
             or _global_optimizer_post_hooks
             or _profiler_enabled()
         ) and type(self).step is Compiled.step:
-            arguments = {"closure": closure, "masks": masks}
+            arguments: dict[str, Any] = {"closure": closure, "masks": masks}
             return _hooked_step(self, **{k: v for k, v in arguments.items() if v is not None})
         return self._step(closure, masks)
 
@@ -220,4 +218,5 @@ def _is_data(value: object) -> bool:
     return not callable(value) and not type(value).__module__.startswith(("symopt", "sympy"))
 
 
+_uncompiled_step: Callable[..., Any] = torch._disable_dynamo(Compiled.step)
 _hooked_step = torch.optim.Optimizer.profile_hook_step(Compiled._step)

@@ -10,6 +10,7 @@ from symopt import optimizers as rules
 from symopt.binding.plan import Options
 from symopt.torch.base import Compiled
 from symopt.torch.groups import ParamGroup
+from symopt.torch.link import Link, Masks
 
 _STORAGE = ("state_dtype", "rounding", "seed")
 _ADDED = (*_STORAGE, "device", "threads")
@@ -62,7 +63,7 @@ class SGD(DropIn, torch.optim.SGD):
     _make_rule = rules.SGD
     _hidden = ("step",)
 
-    def _sparse_modes(self, group: ParamGroup) -> tuple[str, str]:
+    def _sparse_modes(self, name: str, group: ParamGroup) -> tuple[str, str]:
         return ("sum", "zero" if group["momentum"] else "skip")
 
 
@@ -99,7 +100,7 @@ class Adagrad(DropIn, torch.optim.Adagrad):
 
     _make_rule = rules.Adagrad
 
-    def _new_link(self, masks: Any) -> Any:
+    def _new_link(self, masks: Masks) -> Link:
         # torch's constructor makes each sum in its parameter's dtype, which rounds the first value.
         for param, entry in self.state.items():
             if entry and not entry["step"] and entry["sum"].element_size() == 2:

@@ -15,7 +15,7 @@ from symopt.graph.node import Node
 from symopt.optimizers import base
 from symopt.torch.base import _NO_MASKS, Compiled
 from symopt.torch.distributed import AllGather, enclosing_zero
-from symopt.torch.groups import ParamGroup, core_of
+from symopt.torch.groups import core_of
 from symopt.torch.link import Link, Masks
 
 
@@ -27,7 +27,7 @@ class Optimizer(Compiled):
     """
 
     _shows_all = True
-    _pickled = (*Compiled._pickled, "_modes", "_inherited")
+    _pickled = (*Compiled._pickled, "_inherited")
 
     def __init__(
         self,
@@ -37,18 +37,16 @@ class Optimizer(Compiled):
         device: Any = None,
         threads: int | None = None,
         target: Target | str | None = None,
-        duplicates: Any = "sum",
-        unlisted: Any = "skip",
+        duplicates: str | Mapping[Any, str] = "sum",
+        unlisted: str | Mapping[Any, str] = "skip",
         report: str | Iterable[str] = (),
         **values: Any,
     ) -> None:
         if not isinstance(rule, base.Optimizer):
             raise SettingError(f"The rule must be an optimizer such as so.Adam(), not {rule!r}.")
-        Graph().sparse_input(1, name="The optimizer", duplicates=duplicates, unlisted=unlisted)
         core = core_of(rule)
-        names = (report,) if isinstance(report, str) else tuple(report)
-        self._rule, self._options = rule, Options(device, threads, target, names)
-        self._modes = (duplicates, unlisted)
+        self._rule = rule
+        self._options = Options.checked(device, threads, target, report, duplicates, unlisted)
         self._inherited = core.values()
         self.report = {}
         defaults = {k: v for k, v in self._inherited.items() if k in self._keys()}
@@ -94,9 +92,6 @@ class Optimizer(Compiled):
 
     def _keys(self) -> Collection[str]:
         return core_of(self._rule).groups.declared
-
-    def _sparse_modes(self, group: ParamGroup) -> tuple[str, str]:
-        return group.get("duplicates", self._modes[0]), group.get("unlisted", self._modes[1])
 
     def _linked(self, masks: Masks = _NO_MASKS) -> Link:
         self._follow_rule()

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from symopt.optimizers.base import Optimizer
@@ -53,7 +54,7 @@ class GroupLink:
         now = given.copy()
         try:
             for key, value in given.items():
-                if key in keys and (key not in seen or seen[key] is not value):
+                if seen.get(key, seen) is not value and key in keys:
                     if type(value) is not float:
                         now[key] = value = _plain(value)
                     setattr(group, key, value)
@@ -75,8 +76,9 @@ def _equal(groups: list[ParamGroup], seen: list[ParamGroup]) -> bool:
 
 def _plain(value: Any) -> Any:
     """Numbers in place of tensors and lists, which may be changed in place."""
-    if isinstance(value, Tensor) or type(value).__name__ == "ndarray":
+    if isinstance(value, Tensor | np.ndarray):
         return value.item() if value.reshape(-1).shape == (1,) else tuple(value.tolist())
     if isinstance(value, list | tuple):
-        return tuple([item if type(item) is float else _plain(item) for item in value])
+        is_plain = type(value) is tuple and {float}.issuperset(map(type, value))
+        return value if is_plain else tuple(map(_plain, value))
     return value

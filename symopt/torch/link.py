@@ -17,12 +17,13 @@ from symopt.binding.identity import Identities
 from symopt.binding.plan import Plan
 from symopt.errors import InputError
 from symopt.graph.ranks import Spread
+from symopt.graph.sparse import SparseRows
 from symopt.optimizers.scope import Scope
 from symopt.runtime.on_host import HostExecutable
 from symopt.torch.distributed import default_threads, refuse_tiles, spread_of
 from symopt.torch.groups import GroupLink, core_of
 from symopt.torch.members import Member, names_of, traits
-from symopt.torch.openmp import LEAST_BYTES_TO_PAUSE, pause_threads
+from symopt.torch.openmp import pause_threads_for
 from symopt.torch.places import Places
 from symopt.torch.state import StateLink
 from symopt.torch.tensors import (
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 Masks = Mapping[Tensor, Tensor]
 
 _params_of = itemgetter("params")
+_PASSES_OVER_A_ROW = 5  # roughly: the gradient, and the weight and one state both ways
 # An empty tensor has no address, but has a step all the same.
 _SOMEWHERE = np.zeros(64, np.uint8)
 
@@ -50,6 +52,9 @@ class Link:
 
     A step first asks whether anything changed, in a few passes that run in C.
     """
+
+    params: list[Tensor]
+    plan: Plan
 
     def __init__(self, owner: Compiled, earlier: Link | None, masks: Masks) -> None:
         groups, named = owner.param_groups, names_of(owner.param_groups)
@@ -110,7 +115,7 @@ class Link:
         self._plain_grads: Any = None  # a test for gradients that can all be used as they lie
         self._empty = [k for k, weight in enumerate(plan.weights) if not weight.size]
         self._host: HostExecutable | None = None
-        self._pauses: bool | None = None
+        self._traffic = 0  # in bytes, without the rows of sparse gradients
 
     def follow(self, owner: Compiled) -> bool:
         """Catch up with all that the user changed. Returns False if that takes a new link."""
@@ -161,6 +166,7 @@ class Link:
         """Returns what the rule exposes, or None if the gradients need a new link."""
         grads: list[Any] = [param.grad for param in self.params]
         fed: Any = None
+        traffic = self._traffic
         if self._plain_grads is not None and not masks and self._plain_grads(*grads):
             addresses = list(map(address_of, grads))
             for k in self._empty:
@@ -174,9 +180,10 @@ class Link:
             if values is None:
                 return None
             fed = self._fed(values)
+            rows = sum(each.values.nbytes for each in values if isinstance(each, SparseRows))
+            traffic = self._traffic + _PASSES_OVER_A_ROW * rows
             stepped = [p for p, grad in zip(self.params, grads, strict=True) if grad is not None]
-        if self._pauses:
-            pause_threads()
+        pause_threads_for(traffic, self.plan.runtime.device.threads)
 
         state, before = self.state, self.state.clock()
         shown = None if owner._shows_all else grads
@@ -225,13 +232,9 @@ class Link:
 
     def _compile(self) -> None:
         executable = self.plan.executable
-        if self._pauses is None:
-            self._host = executable if isinstance(executable, HostExecutable) else None
-            cost = None if self._host is None else executable.program.cost_for(0)
-            self._pauses = (
-                bool(cost and cost.bytes_read + cost.bytes_written >= LEAST_BYTES_TO_PAUSE)
-                and self.plan.runtime.device.threads > 1
-            )
+        if self._host is None and isinstance(executable, HostExecutable):
+            cost = executable.program.cost_for(0)
+            self._traffic, self._host = cost.bytes_read + cost.bytes_written, executable
 
     def _fed(self, values: list[Any]) -> Any:
         """The arguments of `run_at`, or on another device that of `run`."""

@@ -27,7 +27,7 @@ from symopt.torch.tensors import (
 class SparsePolicy(Protocol):
     _sparse_only: bool  # whether dense gradients are refused, and unlisted elements left alone
 
-    def _sparse_modes(self, group: ParamGroup) -> tuple[str, str]: ...
+    def _sparse_modes(self, name: str, group: ParamGroup) -> tuple[str, str]: ...
 
 
 @dataclass(eq=False)
@@ -76,7 +76,7 @@ class Member:
         if masked:
             raise InputError(f"The {self} has both a sparse gradient and a mask: give one of them.")
         if grad.is_sparse and grad.sparse_dim() == 1:
-            return Form(dtype, policy._sparse_modes(group))
+            return Form(dtype, policy._sparse_modes(self.name, group))
         return Form(dtype, mask=slot.shape if policy._sparse_only else None)
 
     def feeds(self, form: Form, grad: Any, mask: Tensor | None) -> list[Any]:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-# Below this much traffic, starting the threads again costs more than their spinning does.
-LEAST_BYTES_TO_PAUSE = 64 << 20
+# Below this much traffic for each thread, starting it again costs more than its spinning does.
+_LEAST_BYTES = 16 << 20
 
 _SOFT = 1
 
@@ -18,8 +18,7 @@ def _pause() -> Callable[[int], int] | None:
     return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
 
 
-def pause_threads() -> None:
+def pause_threads_for(traffic: int, threads: int) -> None:
     """They start again with torch's next parallel operation, as many as before."""
-    pause = _pause()
-    if pause is not None:
+    if threads > 1 and traffic >= _LEAST_BYTES * threads and (pause := _pause()):
         pause(_SOFT)

@@ -11,11 +11,10 @@ from torch import Tensor
 from symopt.binding.identity import Identities
 from symopt.binding.plan import Plan
 from symopt.errors import InputError
-from symopt.graph.coding import BFLOAT16, EIGHT_BIT, is_blocked, stored_shape
+from symopt.graph.coding import BFLOAT16, EIGHT_BIT, is_blocked, stored_bytes, stored_shape
 from symopt.graph.node import INT64, Node, Tier
 from symopt.graph.tensor import Array
 from symopt.runtime.memory import HostMemory, view
-from symopt.runtime.store import stored_bytes
 from symopt.runtime.stored import Stored, coding_of
 from symopt.torch.distributed import distributed_like
 from symopt.torch.members import Member

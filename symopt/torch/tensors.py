@@ -118,8 +118,6 @@ def read_only(tensors: Sequence[Tensor]) -> list[bool]:
 
 def guard_for(tensors: Sequence[Tensor]) -> Any:
     """A test, in one call to C++, that as many tensors have these types, shapes and strides."""
-    return TensorGuards(
-        *tensors,
-        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
-    ).check
+    sizes: Any = [list(tensor.shape) for tensor in tensors]
+    strides: Any = [list(tensor.stride()) for tensor in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
