@@ -49,6 +49,8 @@ def main() -> int:
     saved, pages = options.out or ROOT / "benchmarks" / "results", options.out or DOCS
     try:
         failures = 0 if options.report else _run(options, saved)
+    except KeyboardInterrupt:  # finished rows are saved, and worth their pages
+        failures = 1
     except (DeviceError, re.error, LookupError) as error:
         parser.error(str(error))
     if not options.list:

@@ -21,7 +21,7 @@ def draw(results: Results, path: Path) -> None:
     axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios.values()], padding=2, fontsize=7)
     mean = statistics.geometric_mean(ratios.values())
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.axvline(mean, color="grey", linestyle="--", label=f"geometric mean {mean:.2f}x")
+    axes.axvline(mean, color="grey", linestyle="--", zorder=0, label=f"geometric mean {mean:.2f}x")
     axes.set_xscale("log", base=2)
     axes.set_xlim(min(1, *ratios.values()) / 1.3, max(1, *ratios.values()) * 1.3)
     axes.xaxis.set_major_formatter("{x:g}x")

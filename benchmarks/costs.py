@@ -20,7 +20,7 @@ from benchmarks.recipes import RECIPES
 from benchmarks.row import SYMOPT, Outcome, Setup
 from benchmarks.tensors import Tensors
 from benchmarks.timing import Step, race, seconds
-from symopt.runtime.store import stored_bytes
+from symopt.graph.coding import stored_bytes
 
 EARLY = "symopt early"
 _ADAMW = RECIPES["AdamW"]

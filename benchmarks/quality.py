@@ -21,7 +21,6 @@ from benchmarks.quality_tasks import Task
 Step = Callable[[float], None]  # takes the rate
 
 RESULTS = Path(__file__).parent / "results" / "quality.json"
-SEEDS = (0, 1, 2)
 POINTS = 20  # of each training curve
 
 STATE_MODES = ("float32", "8bit", "bfloat16", "bitsandbytes")
@@ -108,7 +107,7 @@ def main() -> None:
     for name in options.tasks:
         make_task, modes = TASKS[name]
         for mode in (mode for mode in options.modes or modes if mode in modes):
-            for seed in SEEDS:
+            for seed in quality_report.SEEDS:
                 key = f"{name}/{mode}/{seed}"
                 if options.again or key not in results:
                     results[key] = train(make_task(seed), mode, seed)

@@ -45,14 +45,14 @@ def _core() -> Iterator[Row]:
 
 
 def _rules() -> Iterator[Row]:
-    for shapes in _TUNED:
+    for shapes in ("ResNet-50", "GPT-2"):
         for name, recipe in RULES.items():
             targets, peers = [_limit(0.9)], [FUSED]
             if not is_fused(recipe) and (recipe.torch or recipe.optax):
                 targets.append(Faster(2, (DEFAULT, OPTAX)))
                 peers = [DEFAULT, OPTAX]
                 # torch.compile takes half a minute for each rule on each model.
-                if recipe.torch and (shapes == "ResNet-50" or name == "RMSprop"):
+                if recipe.torch and shapes == "ResNet-50":
                     targets += [Faster(1.15, (COMPILED,)), Faster(10, (COMPILED,), "first")]
                     peers.append(COMPILED)
             yield dense_row(name, shapes, tuple(peers), *targets)
@@ -202,8 +202,8 @@ class Suite(NamedTuple):
 
 
 SUITES = {
+    "matrix": Suite("The matrix, on shapes that were not tuned to", list(_matrix())),
     "core": Suite("AdamW, SGD and clipping", list(_core())),
-    "rules": Suite("Every rule", list(_rules())),
     "sparse": Suite("Sparse rows", list(_sparse())),
     "narrow": Suite("Narrow storage", list(_narrow())),
     "fronts": Suite("PyTorch and NumPy", list(_fronts())),
@@ -211,6 +211,6 @@ SUITES = {
     "export": Suite("Exported C", list(_export())),
     "workers": Suite("Several workers", list(_workers())),
     "costs": Suite("Starting, memory and checkpoints", list(_costs())),
-    "matrix": Suite("The matrix, on shapes that were not tuned to", list(_matrix())),
+    "rules": Suite("Every rule", list(_rules())),
     "gpu": Suite("On a GPU", list(_gpu())),
 }

@@ -16,7 +16,7 @@ Contenders = Mapping[str, Callable[[], Step]]
 _ROUNDS = 11
 _LEAST_ROUNDS = 3
 _SECONDS_A_TURN = 0.015
-_SECONDS_A_CONTENDER = 0.6  # after which one that is far behind stops
+_SECONDS_A_CONTENDER = 0.4  # after which one that is far behind stops
 _FAR_BEHIND = 2.5
 
 
