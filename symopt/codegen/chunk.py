@@ -111,14 +111,12 @@ class ChunkFunction:
 
     def _part_pointers(self, positions: dict[int, str]) -> list[str]:
         """Of those operands that lie in parts, the part that holds the given element."""
-        return [
-            self._pointer(
-                number,
-                f"(&tensor->{self.names[first]})[{position} / tensor->{self.names[number][:-3]}_part]",
-            )
-            for number, position in positions.items()
-            if (first := self.body.operands[number].first_part)
-        ]
+        lines = []
+        for number, position in positions.items():
+            if first := self.body.operands[number].first_part:
+                part = f"{position} / tensor->{self.names[number][:-3]}_part"
+                lines.append(self._pointer(number, f"(&tensor->{self.names[first]})[{part}]"))
+        return lines
 
     def _streams(self) -> list[int]:
         operands = enumerate(self.body.operands)

@@ -17,7 +17,7 @@ _WHOLE_CHUNKS = Target("cpu").chunk  # and a multiple of every GPU chunk
 
 
 def part_length(tensor: Node, largest: int) -> int:
-    """Elements in each part: whole rows and whole chunks. 0 if it is not to be cut, or cannot be."""
+    """Elements in each part: whole rows and whole chunks. 0 if it need not or cannot be cut."""
     has_fixed_size = tensor.attr.duplicates is None and not is_batched(*tensor.shape)
     if not has_fixed_size or stored_bytes(tensor) <= largest:
         return 0

@@ -119,7 +119,19 @@ class Node:
     def __getitem__(self, indices: Node) -> Node:
         from symopt.graph.indexing import lookup
 
+        if not isinstance(indices, Node):
+            raise GraphError(f"{self!r} cannot be sliced: [] looks up rows by an integer input.")
         return lookup(self, indices)
+
+    def sum(self, axis: int | Shape | None = None, *, keepdims: bool = False) -> Node:
+        from symopt.graph import reductions
+
+        return reductions.sum(self, axis, keepdims=keepdims)
+
+    def mean(self, axis: int | Shape | None = None, *, keepdims: bool = False) -> Node:
+        from symopt.graph import reductions
+
+        return reductions.mean(self, axis, keepdims=keepdims)
 
     def __repr__(self) -> str:
         return f"{self.name!r} ({self.dtype}, shape {self.shape})"

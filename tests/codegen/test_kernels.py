@@ -150,3 +150,10 @@ def test_sparse_rows(schedule, options):
         new_total = total + so.row_mean(g * g)
         updates.append(graph.update(w, w * 0.9 - g / so.sqrt(new_total + 1), {total: new_total}))
     assert_matches_evaluator(graph, updates, **schedule)
+
+
+def test_a_norm_of_rows_applied_one_after_another_is_refused(backend):
+    graph = so.Graph()
+    w, g = graph.zeros((4, 3)), graph.sparse_input((4, 3), name="g", duplicates="sequential")
+    with pytest.raises(so.GraphError, match=r"'g'.* one after another"):
+        so.Runtime(graph, **backend).compile(graph.update(w, w - g / so.norm(g)))
