@@ -9,7 +9,7 @@ from symopt.export.hypers import closed_bounds
 from symopt.export.text import real, string
 from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Node, reachable
 from symopt.graph.operations import OPERATIONS
-from symopt.optimizers.scope import _Within
+from symopt.optimizers.scope import Within
 
 # The member of `symopt_value` that holds each dtype.
 MEMBERS = {FLOAT64: "f64", FLOAT32: "f32", INT64: "i64", INT32: "i32", BOOL: "flag"}
@@ -31,8 +31,8 @@ def refuse_python(nodes: list[Node]) -> None:
                 "This step reduces over several processes through Python, which C cannot call. "
                 "Export a step of one process."
             )
-        if node.op == "call" or (node.op == "check" and not isinstance(node.attr, _Within)):
-            checks = (n for n in nodes if n.op == "check" and isinstance(n.attr, _Within))
+        if node.op == "call" or (node.op == "check" and not isinstance(node.attr, Within)):
+            checks = (n for n in nodes if n.op == "check" and isinstance(n.attr, Within))
             subject = next((n.attr.label for n in checks if node in reachable([n])), "This step")
             name = getattr(node.attr, "__name__", type(node.attr).__name__)
             raise ExportError(
@@ -68,7 +68,7 @@ def batch_function(name: str, batch: HostBatch, results: list[tuple[str, DType]]
 
 
 def _check(within: object, value: str) -> list[str]:
-    assert isinstance(within, _Within)
+    assert isinstance(within, Within)
     least, most = map(real, closed_bounds(within.interval))
     texts = f"{string(within.label)}, {string(within.interval.text)}"
     return [

@@ -9,7 +9,7 @@ from symopt.graph.graph import Graph
 from symopt.graph.settings import Setting
 from symopt.graph.step import Step
 from symopt.optimizers.declarations import ANY, Hyper, Interval
-from symopt.optimizers.scope import Scope, _Equals, _schedules
+from symopt.optimizers.scope import Equals, Scope, without_numbers
 
 Cell = tuple[Setting, int | None]  # what a `hyper` node reads
 
@@ -29,7 +29,7 @@ class Hyperparameter:
 
 
 def closed_bounds(interval: Interval) -> tuple[float, float]:
-    return interval._least, interval._most
+    return interval.least, interval.most
 
 
 def hyperparameters(step: Step) -> list[Hyperparameter]:
@@ -53,7 +53,7 @@ def _ranges(graph: Graph) -> Iterator[tuple[Cell, str]]:
         if not isinstance(scope, Scope):
             continue
         groups = scope.optimizer.groups
-        owners = [(each.settings, each.declared) for each, _ in scope._hypers]
+        owners = [(each.settings, each.declared) for each, _ in scope.resolved]
         owners += [(group.settings, groups.declared) for group in groups]
         for settings, declared in owners:
             for name, setting in settings.items():
@@ -70,8 +70,8 @@ def _describe(cell: Cell, within: str, views: list[object], is_read: bool) -> Hy
     if not isinstance(value, int | float):
         reason = "was None when this was exported" if value is None else "follows a schedule"
         return Hyperparameter(name, cell, None, within, (), reason)
-    excluded = tuple(float(view.number) for view in views if isinstance(view, _Equals))
-    followed = all(view is _schedules or isinstance(view, _Equals) for view in views)
+    excluded = tuple(float(view.number) for view in views if isinstance(view, Equals))
+    followed = all(view is without_numbers or isinstance(view, Equals) for view in views)
     if is_read and followed and value not in excluded and not math.isnan(value):
         return Hyperparameter(name, cell, float(value), within, excluded, None)
     return Hyperparameter(name, cell, float(value), within, (), f"is {value!r} in these kernels")

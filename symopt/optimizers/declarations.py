@@ -33,14 +33,14 @@ class Interval:
             raise SettingError(f"A range is written like '[0, 1)' or '(0, inf)', not {text!r}.")
         low, high = float(parts[2]), float(parts[3])
         self.text = text
-        self._least = low if parts[1] == "[" else math.nextafter(low, math.inf)
-        self._most = high if parts[4] == "]" else math.nextafter(high, -math.inf)
+        self.least = low if parts[1] == "[" else math.nextafter(low, math.inf)
+        self.most = high if parts[4] == "]" else math.nextafter(high, -math.inf)
 
     def __contains__(self, number: float) -> bool:
-        return self._least <= number <= self._most
+        return self.least <= number <= self.most
 
     def check(self, label: str, number: float) -> float:
-        if not self._least <= number <= self._most:
+        if not self.least <= number <= self.most:
             raise SettingError(f"{label} must be in {self.text}, but is {number!r}.")
         return number
 

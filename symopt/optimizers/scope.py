@@ -35,7 +35,7 @@ class Scope:
         self.graph = graph
         self.joint_weights: frozenset[str] | None = None  # those that a joint stage has spanned
         self.averages: dict[object, dict[Node, Node]] = {}  # by the stage that keeps them
-        self._hypers: dict[tuple[Component, tuple[Group, ...]], Hypers] = {}
+        self.resolved: dict[tuple[Component, tuple[Group, ...]], Hypers] = {}
         self._pinned: set[Setting] = set()
         graph.assume(optimizer.groups.count, whole)
 
@@ -60,11 +60,11 @@ class Scope:
 
     def hypers(self, component: Component, weight: Node | None) -> Hypers:
         groups = () if weight is None else self.optimizer.groups.of(weight.name)
-        hypers = self._hypers.get((component, groups))
+        hypers = self.resolved.get((component, groups))
         if hypers is None:
             for group in groups:
                 self.graph.assume(group.overridden, whole)
-            hypers = self._hypers[component, groups] = Hypers(self, component, groups)
+            hypers = self.resolved[component, groups] = Hypers(self, component, groups)
         return hypers
 
     def global_step(self) -> Node:
@@ -117,7 +117,7 @@ class Hypers:
         """Whether a hyperparameter is this number. The graph then depends on the answer."""
         self._component.declaration(name)
         setting = self._setting(name)
-        self._scope.graph.assume(setting, _Equals(number))
+        self._scope.graph.assume(setting, Equals(number))
         return bool(setting.value == number)
 
     def configured(self, name: str, default: Any) -> Any:
@@ -139,7 +139,7 @@ class Hypers:
         return override or self._component.settings[name]
 
     def _nodes(self, hyper: Hyper, setting: Setting) -> Node | tuple[Node, ...] | None:
-        self._scope.graph.assume(setting, _schedules)
+        self._scope.graph.assume(setting, without_numbers)
         if setting.value is None:
             return None
         if hyper.length is None:
@@ -154,30 +154,30 @@ class Hypers:
             node = graph.hyper(setting, position)
         else:
             scheduled = schedule_node(value, self._scope.global_step())
-            node = checked(scheduled, _Within(f"The scheduled {setting.name}", interval))
+            node = checked(scheduled, Within(f"The scheduled {setting.name}", interval))
         graph.label(node, label)
         if hyper.scaled_by and (multiplier := self._override(hyper.scaled_by)):
             multiplied = self._scope.optimizer.groups.declared[hyper.scaled_by]
             assert isinstance(multiplied, Hyper)
-            graph.assume(multiplier, _schedules)
+            graph.assume(multiplier, without_numbers)
             node = node * self._node(multiplied, multiplier, None)
             if 0 not in interval:
-                node = checked(node, _Within(f"{setting.name} * {hyper.scaled_by}", interval))
+                node = checked(node, Within(f"{setting.name} * {hyper.scaled_by}", interval))
             graph.label(node, f"scaled_{label}")
         if isinstance(hyper, Epsilon):
             node = graph.label(maximum(node, LEAST_NORMAL), label)
         return node
 
 
-def _schedules(value: Any) -> object:
+def without_numbers(value: Any) -> object:
     """A hyperparameter without its numbers, which a compiled step follows by itself."""
     if isinstance(value, float):
         return float
-    return tuple(map(_schedules, value)) if isinstance(value, tuple) else value
+    return tuple(map(without_numbers, value)) if isinstance(value, tuple) else value
 
 
 @dataclass(frozen=True)
-class _Equals:
+class Equals:
     number: float
 
     def __call__(self, value: object) -> bool:
@@ -185,7 +185,7 @@ class _Equals:
 
 
 @dataclass(frozen=True)
-class _Within:
+class Within:
     label: str
     interval: Interval
 

@@ -356,5 +356,5 @@ def with_defaults(cls, **options):
 
 
 def on_devices(*names):
-    """Each kernel takes time to build, so devices get these few unless the sweep is asked for."""
+    """Each kernel takes time to build, so devices get these few unless SYMOPT_TEST_SWEEP=1."""
     return list(TABLE if os.environ.get("SYMOPT_TEST_SWEEP") else names)

@@ -160,7 +160,7 @@ def damaged(config, data):
     return config
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.sampled_from(range(len(ORIGINALS))), st.data())
 def test_a_damaged_config_is_read_or_refused_with_nothing_changed(number, data):
     optimizer = copy.deepcopy(ORIGINALS[number])

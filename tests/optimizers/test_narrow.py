@@ -24,7 +24,7 @@ MODES = {
     "8bit rows": (np.float16, {"state_dtype": "8bit"}, 2**-3),
 }
 ON_DEVICES = {
-    "master": on_devices("lamb"),
+    "master": on_devices("adamw"),
     "8bit state": on_devices("amsgrad"),
     "8bit rows": on_devices("sympy_adam"),
 }
@@ -38,11 +38,15 @@ def full_weight(many, name):
     return many[name].astype(np.float64) + (many[extra["compensation"]] if kept else 0)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_rules_stay_near_their_references(backend, mode):
-    names = list(TABLE) if backend["device"] == "numpy" else ON_DEVICES.get(mode, on_devices())
-    if not names:
-        pytest.skip("only in the sweep")
+def rules_for(device, mode):
+    return list(TABLE) if device == "numpy" else ON_DEVICES.get(mode, on_devices())
+
+
+@pytest.mark.parametrize(
+    ("device", "mode"), [(d, m) for d in ("numpy", "cpu", "gpu") for m in MODES if rules_for(d, m)]
+)
+def test_rules_stay_near_their_references(backends, device, mode):
+    names, backend = rules_for(device, mode), backends[device]
     dtype, options, tolerance = MODES[mode]
     rng = np.random.default_rng(2)
     initial = rng.standard_normal(SHAPE).astype(dtype)

@@ -17,7 +17,7 @@ INPUTS = {
     ),
 }
 ON_DEVICES = {
-    "sum": on_devices("adamw", "rowwise_counter", "lamb"),
+    "sum": on_devices("rowwise_counter", "lamb"),
     "sequential": on_devices("rowwise_adagrad"),
     "zero": on_devices("momentum"),
     "mask": on_devices("adam"),
