@@ -40,7 +40,10 @@ def test_the_line_reaches_least_squares(open_chapter):
 
 def test_digits(open_chapter):
     chapter = open_chapter("recognize_digits")
-    assert train_as_torch_does(chapter, chapter.load(), passes=5).scores[-1] > 0.9
+    data = chapter.load()
+    # In float32, one rounding can put a unit on the other side of ReLU's kink.
+    data = data._replace(x=np.float64(data.x), held_x=np.float64(data.held_x))
+    assert train_as_torch_does(chapter, data, passes=5).scores[-1] > 0.9
 
 
 def test_images_across_the_fall_of_the_rate(open_chapter):

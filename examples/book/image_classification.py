@@ -42,7 +42,7 @@ def load() -> Data:
 def network() -> nn.Module:
     def block(inputs: int, outputs: int) -> list[nn.Module]:
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-        return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.AvgPool2d(2)]
+        return [convolution, nn.BatchNorm2d(outputs), nn.SiLU(), nn.AvgPool2d(2)]
 
     torch.manual_seed(0)
     features = [*block(1, 8), *block(8, 16), *block(16, 32)]

@@ -7,7 +7,7 @@ UCI Machine Learning Repository, as shipped in scikit-learn.
 """
 
 import numpy as np
-from chapter import Build, Data, Model, Run, dense_layers, fit, main
+from chapter import Build, Data, Model, Run, Weights, dense_layers, fit, main
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
@@ -27,6 +27,10 @@ def load() -> Data:
     return Data(x, y, held_x, held_y)
 
 
+def first_weights(data: Data) -> Weights:
+    return {name: value.astype(data.x.dtype) for name, value in dense_layers(*WIDTHS).items()}
+
+
 def network(x, p, relu):
     """The same lines serve symopt's nodes and torch's tensors."""
     hidden = relu(x @ p["w0"] + p["b0"])
@@ -36,8 +40,8 @@ def network(x, p, relu):
 
 def with_symopt(data: Data, passes: int) -> Model:
     graph = so.Graph()
-    x, y = graph.input((None, 64), name="pixels"), graph.input((None,), "int64", name="labels")
-    p = {name: graph.variable(value, name) for name, value in dense_layers(*WIDTHS).items()}
+    x, y = graph.input((None, 64), data.x.dtype, "pixels"), graph.input((None,), "int64", "labels")
+    p = {name: graph.variable(value, name) for name, value in first_weights(data).items()}
     logits = network(x, p, so.relu)
     loss = so.cross_entropy(logits, y)
 
@@ -56,7 +60,7 @@ def with_torch(data: Data, passes: int) -> Model:
     import torch
     from under_torch import as_model, parameters
 
-    p = parameters(dense_layers(*WIDTHS))
+    p = parameters(first_weights(data))
     opt = torch.optim.SGD(p.values(), RATE, momentum=MOMENTUM, weight_decay=DECAY)
     return as_model(p, lambda x: network(x, p, torch.relu), torch.nn.functional.cross_entropy, opt)
 
