@@ -1,5 +1,6 @@
 """Faults that other optimizers have shipped, each in every front end that it could reach."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -12,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import symopt as so
 import symopt.torch
+from symopt.codegen.target import as_target
 from symopt.runtime import launch
-from symopt.runtime.buffers import BufferMemory
 from tests.front_ends import Bind, DropIn, Execute, Torch
 
 BF16 = ml_dtypes.bfloat16
@@ -57,18 +58,14 @@ def test_more_than_two_billion_elements(front):
     assert bits.min() == bits.max() == np.array(-1, BF16).view(np.uint16)
 
 
-@pytest.mark.parametrize("front", [Execute, Bind])
-def test_tensors_beyond_the_largest_buffer(front, monkeypatch, backends):
-    original = BufferMemory.__init__
-
-    def capped(self, queue):
-        original(self, queue)
-        self.largest = 1024
-
-    monkeypatch.setattr(BufferMemory, "__init__", capped)
-    weights = [np.zeros(1000, np.float32) for _ in range(3)]
-    front(so.SGD(1.0), weights, **backends["gpu"]).step([np.ones(1000, np.float32)] * 3)
-    assert_array_equal(weights, -1)
+@rule_fronts
+def test_tensors_beyond_the_largest_buffer(front, backends):
+    capped = backends["gpu"] | {
+        "target": dataclasses.replace(as_target("gpu"), largest_buffer=1024)
+    }
+    w = np.zeros(1000, np.float32)
+    front(so.SGD(1.0), [w], **capped).step([np.ones_like(w)])
+    assert_array_equal(w, -1)
 
 
 @every_front

@@ -17,6 +17,7 @@ from symopt.optimizers.constraints import Unscale
 from symopt.torch.distributed import AllGather
 from symopt.torch.groups import ParamGroup
 from symopt.torch.link import Link, Masks
+from symopt.torch.state import CODING
 from symopt.torch.tensors import is_distributed, local, require_cpu
 
 _NO_MASKS: Masks = {}
@@ -146,6 +147,10 @@ class Compiled(torch.optim.Optimizer):
             for key in self._keys():
                 if key in group and not _is_data(group[key]):
                     del group[key]  # a schedule or a transform is code: loading leaves it as it is
+            entries = (state_dict["state"].get(index, ()) for index in group["params"])
+            is_coded = any(str(key).endswith(CODING) for entry in entries for key in entry)
+            if is_coded and group.get("state_dtype") != "8bit":
+                self._linked()  # converts the entries in place
         if any(map(is_distributed, self.state)):
             widened = self._linked().state.widened(self.state)
             for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):

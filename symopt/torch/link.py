@@ -55,6 +55,7 @@ class Link:
 
     params: list[Tensor]
     plan: Plan
+    _groups: GroupLink
 
     def __init__(self, owner: Compiled, earlier: Link | None, masks: Masks) -> None:
         groups, named = owner.param_groups, names_of(owner.param_groups)
@@ -94,7 +95,8 @@ class Link:
                 slot = slot._replace(form=form)
             slots.append(slot)
         self._first = owner._first
-        self._groups = GroupLink(owner._rule, owner._first, groups, names, owner._keys())
+        varied = () if earlier is None else earlier._groups.varied
+        self._groups = GroupLink(owner._rule, owner._first, groups, names, owner._keys(), varied)
         options = owner._options
         options = (
             replace(options, threads=default_threads()) if options.threads is None else options
@@ -164,7 +166,11 @@ class Link:
 
     def step(self, owner: Compiled, masks: Masks) -> dict[str, Any] | None:
         """Returns what the rule exposes, or None if the gradients need a new link."""
-        grads: list[Any] = [param.grad for param in self.params]
+        grads: list[Any]
+        if self._sharded:
+            grads = [member.local_grad() for member in self._members]
+        else:
+            grads = [param.grad for param in self.params]
         fed: Any = None
         traffic = self._traffic
         if self._plain_grads is not None and not masks and self._plain_grads(*grads):
@@ -225,7 +231,7 @@ class Link:
             else:
                 all_plain = False
         self._compile()
-        if all_plain and self._host is not None and not self._sharded:
+        if all_plain and self._host is not None:
             self._plain_grads = guard_for(grads)
         used = self.plan.used
         return values if used is None else [values[k] for k in used]

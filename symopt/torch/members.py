@@ -60,6 +60,13 @@ class Member:
         order = memory_order(shape, tensor.stride())
         return Slot(self.name, shape, dtype, order, form or Form(dtype), self.spread)
 
+    def local_grad(self) -> Tensor | None:
+        param: Any = self.param
+        grad = param.grad
+        if is_distributed(grad) and grad.placements != param.placements:
+            grad = grad.redistribute(placements=param.placements)
+        return None if grad is None else local(grad)
+
     def form(
         self, slot: Slot, grad: Tensor, masked: bool, group: ParamGroup, policy: SparsePolicy
     ) -> Form:
@@ -82,11 +89,6 @@ class Member:
     def feeds(self, form: Form, grad: Any, mask: Tensor | None) -> list[Any]:
         """The gradient as `SparseRows` or a packed tensor, and then its mask if it has one."""
         what = f"The gradient of {self}"
-        if is_distributed(self.param):
-            param: Any = self.param
-            if grad.placements != param.placements:
-                grad = grad.redistribute(placements=param.placements)
-        grad = local(grad)
         require_cpu(grad, what)
         if grad.shape != local(self.param).shape:
             raise InputError(

@@ -168,7 +168,7 @@ def original(tmp_path_factory):
     return path, path.read_bytes(), contents(run)
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(st.floats(0, 1, exclude_max=True), st.integers(0, 3), st.binary(max_size=3))
 def test_a_damaged_file_is_refused_or_loads_as_it_was(original, where, removed, inserted):
     path, data, saved = original

@@ -11,6 +11,7 @@ from torch import nn
 
 import symopt as so
 import symopt.torch
+from symopt.runtime import launch
 
 OPTIONS = {
     "SGD": {"lr": 0.1, "momentum": 0.9, "dampening": 0.2},
@@ -154,6 +155,22 @@ def test_tensor_rates_and_groups_that_change():
     close(run(symopt.torch), run(torch.optim))
 
 
+def test_groups_that_part_ways_build_no_kernel():
+    def run(module):
+        optimizer = module.AdamW([{"params": torch.ones(4)} for _ in range(3)], 0.1)
+        train(optimizer, [4])
+        builds = launch.build.cache_info().misses
+        for step, group in enumerate(optimizer.param_groups):
+            group.update(lr=0.2 + step, betas=[0.5, 0.6])
+            train(optimizer, [step])
+            group["betas"][0] = 0.7
+            params = train(optimizer, [5])
+        assert launch.build.cache_info().misses == builds
+        return params
+
+    close(run(symopt.torch), run(torch.optim))
+
+
 def test_closures_and_hooks():
     class Subclass(symopt.torch.SGD):
         def step(self, closure=None):
@@ -279,6 +296,9 @@ def test_torchs_state_is_narrowed_on_loading_and_then_resumes_exactly(state_dtyp
         wanted = theirs.state[w][key]
         assert (widened.state[w][key] - wanted).norm() < 0.04 * wanted.norm()
     assert torch.equal(*train(ours, [3, 4]), *train(resumed, [3, 4]))
+    ours.param_groups[0]["state_dtype"] = "float32"
+    theirs.load_state_dict(ours.state_dict())
+    assert theirs.state[w]["exp_avg"].shape == w.shape
     if state_dtype == "8bit":
         saved["state"][0]["exp_avg/coding"] = "8bit/2/signed"
         with pytest.raises(so.InputError, match="coding '8bit/2/signed'"):

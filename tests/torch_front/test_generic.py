@@ -103,6 +103,22 @@ def test_groups_and_the_rule_itself_can_both_be_changed():
         moves()
 
 
+def test_a_subclass_may_read_its_own_options():
+    class Signs(so.Optimizer):
+        signs = so.Option(False)
+
+        def make(self, weight, grad, graph):
+            direction = so.sign(grad) if self.signs else grad
+            return graph.update(weight, weight - self.hyper(weight, graph).lr * direction)
+
+    w, rule = torch.zeros(1), Signs(1.0)
+    optimizer, w.grad = symopt.torch.Optimizer([w], rule, device="numpy"), torch.full((1,), 4.0)
+    optimizer.step()
+    optimizer.param_groups[0].update(signs=True, lr=0.5)
+    optimizer.step()
+    assert (w, rule.signs, rule.lr) == (-4.5, False, 1)
+
+
 def test_schedule_free_is_reached_through_the_rule():
     model, rule = network(), so.ScheduleFreeAdamW(0.1)
     optimizer = symopt.torch.Optimizer(model.parameters(), rule, device="numpy")

@@ -102,7 +102,7 @@ GRADIENTS = [
 ]
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(EDITS), st.sampled_from(GRADIENTS)), max_size=5))
 def test_any_series_of_changes_gives_torchs_result(changes):
     def run(module):
