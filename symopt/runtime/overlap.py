@@ -1,5 +1,6 @@
 """Memory that a step writes must be no other operand's."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from symopt.errors import InputError
 from symopt.graph.node import Node
 from symopt.graph.sparse import SparseRows
 from symopt.graph.tensor import Array
+
+_FEW = 8  # for which a loop is faster than calls to NumPy
 
 
 class Spans:
@@ -28,6 +31,7 @@ class Spans:
         self._starts = np.array([entry[0] for entry in found], exact)
         self._ends = np.array([entry[1] for entry in found], exact)
         self._reach = np.maximum.accumulate(self._ends)
+        self._as_lists = self._starts.tolist(), self._reach.tolist()
         for node, array in self._entries:
             if _overlaps_itself(array):
                 raise InputError(f"Several elements of {node!r} share one place in memory.")
@@ -37,6 +41,12 @@ class Spans:
 
     def may_overlap(self, starts: Array, sizes: Array) -> bool:
         """A quick test of many ranges of host memory at once."""
+        if len(starts) <= _FEW:
+            first, reach = self._as_lists
+            for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
+                if bisect_left(first, start + size) > bisect_right(reach, start):
+                    return True
+            return False
         before_end = self._starts.searchsorted(starts + sizes)
         return bool(np.count_nonzero(before_end > self._reach.searchsorted(starts, "right")))
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from symopt.binding.plan import Options
@@ -84,6 +85,13 @@ class Compiled(torch.optim.Optimizer):
         return self._step(closure, masks)
 
     step.hooked = True  # type: ignore[attr-defined]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none or torch.compiler.is_compiling() or _profiler_enabled():
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:  # without the profiler's wrapper, as in `step`
+            for param in group["params"]:
+                param.grad = None
 
     def _step(self, closure: Callable[[], Any] | None = None, masks: Masks | None = None) -> Any:
         loss = None
@@ -223,5 +231,5 @@ def _is_data(value: object) -> bool:
     return not callable(value) and not type(value).__module__.startswith(("symopt", "sympy"))
 
 
-_uncompiled_step: Callable[..., Any] = torch._disable_dynamo(Compiled.step)
+_uncompiled_step: Callable[..., Any] = _disable_dynamo(Compiled.step)
 _hooked_step = torch.optim.Optimizer.profile_hook_step(Compiled._step)

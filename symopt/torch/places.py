@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_MANY = 16  # fewer tensors are asked one by one
 _WORD = 8
 # Index k is the word at the address (k + 1) * _WORD. Only `take` is kept, as printing would crash.
 _ALL_MEMORY = {"version": 3, "data": (_WORD, True), "shape": (2**54,), "typestr": "=u8"}
@@ -56,7 +57,7 @@ class Places:
         self._storages = [tensor.untyped_storage() for tensor in tensors]
         self._readings: list[tuple[np.ndarray, bytes]] = []
         fields = _fields()
-        if fields is not None:
+        if fields is not None and len(tensors) >= _MANY:
             # Holding a Python tensor keeps alive only the C++ tensor that it has at present,
             # so those are compared first.
             outer = [id(tensor) + fields.tensor for tensor in tensors]

@@ -147,6 +147,19 @@ def test_bad_gradients_change_nothing():
     assert stepper.read("first/adam/step") == 0
 
 
+@pytest.mark.parametrize("count", [2, 20])
+def test_a_gradient_may_border_on_a_weight_but_not_reach_into_it(count):
+    memory = np.ones(4 * count + 8, np.float32)
+    stepper = so.bind(so.SGD(0.5), list(memory[4:-4].reshape(count, 4)))
+    others = [np.zeros(4, np.float32)] * (count - 1)
+    for start in (1, len(memory) - 5):
+        with pytest.raises(so.InputError, match="shares memory"):
+            stepper.step([memory[start : start + 4], *others])
+    for border in (memory[:4], memory[-4:]):
+        stepper.step([border, *others])
+    assert not memory[4:8].any()
+
+
 def test_a_replaced_array_is_followed_with_its_state():
     start, grad = normal((2, 3)), normal((2, 3), 1)
     params = {"w": start.copy()}

@@ -105,9 +105,12 @@ GRADIENTS = [
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(EDITS), st.sampled_from(GRADIENTS)), max_size=5))
 def test_any_series_of_changes_gives_torchs_result(changes):
+    def others():  # many tensors are watched in another way than a few
+        return [torch.randn(2).requires_grad_() for _ in range(16 if len(changes) == 1 else 1)]
+
     def run(module):
         torch.manual_seed(0)
-        optimizer = module.AdamW([nn.Parameter(torch.randn(3, 3)), torch.randn(2)], 0.1)
+        optimizer = module.AdamW([nn.Parameter(torch.randn(3, 3)), *others()], 0.1)
         params = optimizer.param_groups[0]["params"]
         for edit, layout in [(EDITS[-1], torch.clone), *changes, (EDITS[-1], torch.clone)]:
             edit(optimizer, params[0])
@@ -121,14 +124,12 @@ def test_any_series_of_changes_gives_torchs_result(changes):
     torch.testing.assert_close(run(symopt.torch), run(torch.optim), rtol=2e-5, atol=2e-6)
 
 
-@pytest.mark.parametrize("reads_fields", [True, False])
-def test_every_way_of_moving_data_is_seen(reads_fields, monkeypatch):
+@pytest.mark.parametrize("others", [1, 100])
+def test_every_way_of_moving_data_is_seen(others):
     assert places._fields() is not None
-    if not reads_fields:
-        monkeypatch.setattr(places, "_fields", lambda: None)
     for move in (set_data(torch.clone), slide, swap, lambda _, param: param.share_memory_()):
         param = nn.Parameter(torch.ones(8)[4:])
-        watched = places.Places([torch.ones(0), param])
+        watched = places.Places([*map(torch.ones, range(others)), param])
         param.data.add_(1)
         assert watched.hold()
         move(None, param)
