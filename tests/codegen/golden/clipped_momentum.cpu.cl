@@ -25,7 +25,7 @@
     for (int n; n = rest ? MIN((end) - i, lanes) : WHOLE, \
                 rest ? i < (end) : (aligned) && i + (lanes) <= (end); i += (step))
 
-/* A table entry is (the number of a buffer argument << 48) + an offset in bytes. */
+/* A table entry is (the number of a buffer argument << 48) + a signed offset in bytes. */
 #define BUFFER_PARAMETERS \
   , __global char *b0, __global char *b1, __global char *b2, __global char *b3 \
   , __global char *b4, __global char *b5, __global char *b6, __global char *b7 \
@@ -36,8 +36,9 @@
 #define BUFFERS \
   , b0, b1, b2, b3, b4, b5, b6, b7, b8, b9, b10, b11, b12, b13, b14, b15 \
   , b16, b17, b18, b19, b20, b21, b22, b23
-#define OFFSET(entry) ((entry) & ((1ul << 48) - 1))
-#define ADDRESS(entry) (buffer((entry) >> 48 BUFFERS) + OFFSET(entry))
+#define SLOT(entry) (((entry) + (1ul << 47)) >> 48)
+#define OFFSET(entry) ((long)((entry) - (SLOT(entry) << 48)))
+#define ADDRESS(entry) (buffer(SLOT(entry) BUFFERS) + OFFSET(entry))
 
 INLINE __global char *buffer(int slot BUFFER_PARAMETERS) {
   switch (slot) {
