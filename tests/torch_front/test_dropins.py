@@ -311,3 +311,19 @@ def test_adagrad_starts_from_the_exact_value_for_a_narrow_parameter():
     w.grad = torch.zeros_like(w)
     optimizer.step()
     assert torch.equal(optimizer.state[w]["sum"], torch.full((2,), 0.1))
+
+
+@pytest.mark.parametrize("shape", [(5000,), (300, 32)])
+def test_a_narrow_sparse_table_resumes_exactly(shape):
+    torch.manual_seed(0)
+    w, values = torch.zeros(shape, dtype=torch.bfloat16), torch.randn(3, *shape[1:]).bfloat16()
+    w.grad = torch.sparse_coo_tensor([[1, 2, 1]], values, shape, check_invariants=True)
+    optimizer = symopt.torch.SparseAdam([w], 0.1, state_dtype="8bit", device="numpy")
+    optimizer.step()
+    resumed = symopt.torch.SparseAdam([twin := w.clone()], device="numpy")
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    twin.grad = w.grad
+    optimizer.step()
+    resumed.step()
+    assert torch.equal(twin, w)
+    assert torch.equal(resumed.state[twin]["exp_avg"], optimizer.state[w]["exp_avg"])
