@@ -325,7 +325,7 @@ class _Extraction:
                 value = self._emit("where", args, None, result.node, Level.ELEMENT)
         operand = self._operand(place, result.shape)
         key = tuple(self._index[node] for node in result.key)
-        stream = stream_of(result.node.attr.role) if key else 0
+        stream = stream_of(result.node) if key else 0
         return Store(operand, value, tuple(conditions), level, None, key, stream)
 
 

@@ -18,7 +18,7 @@ INLINE $U mix_$U($U x) {
 _NOISE = """
 /* Random bits that depend on nothing but the tensor, the step and the element. */
 INLINE $U noise_$U(long salt, long step, long i) {
-  const uint key = mix_uint(mix_uint((uint)step) ^ (uint)salt);
+  const uint key = mix_uint(mix_uint((uint)(step >> $ERA_BITS)) ^ (uint)salt);
   return mix_$U(($U)($LANES) * ${STEP}u + ((uint)i * ${STEP}u + key));
 }"""
 
@@ -71,7 +71,8 @@ INLINE void store_${KIND}_block(
   const int16 bits = MIN(size, (int16)$INFINITY);
   const int exponent = (maximum_of_int16(bits) + 0x7FFFFF) >> 23;
   const int16 below = (exponent << 23) - bits, far = ((below - $KNEE) >> $COARSER) + $KNEE;
-  const int16 code = $LARGEST - ((MIN(below, far) + as_int16(noise >> (32 - $SHIFT))) >> $SHIFT);
+  const int16 dither = as_int16(($NOISE) >> (32 - $SHIFT));
+  const int16 code = $LARGEST - ((MIN(below, far) + dither) >> $SHIFT);
   store_uchar16(codes, n, CONVERT($ENCODED, uchar16));
   *scale = exponent;
 }"""
@@ -80,16 +81,25 @@ _DECODED = {
     "signed": "(MAX(bits, (int16)0) & (size != 0)) | (code >> 7 << 31)",
     "square": "MAX(bits, (int16)0)",
 }
+_LEANING = {
+    "signed": "noise",
+    "square": f"below > {coding.KNEE:#x} ? noise - (MIN(noise, ~noise) >> {coding.LEAN_SHIFT}) : noise",
+}
 _ENCODED = {
     "signed": "MAX(code, (int16)0) | (as_int16(x) >> 24 & 0x80)",
     "square": "MAX(code, (int16)0)",
 }
 
 
-def noise(prelude: Prelude, lanes: int) -> str:
+def noise(prelude: Prelude, lanes: int, salt: str, step: str, position: str, stream: int) -> str:
+    """An expression for random bits."""
     for width in (1, lanes):
         prelude.define(f"mix_{width}", _fill(_MIX, width))
-    return prelude.define(f"noise_{vector_type('uint', lanes)}", _fill(_NOISE, lanes))
+    name = prelude.define(f"noise_{vector_type('uint', lanes)}", _fill(_NOISE, lanes))
+    bits = f"{name}({salt}, {step}, {position})"
+    if stream:
+        return f"{bits} * {stream:#x}u + (uint){step} * {coding.NOISE_STEP:#x}u"
+    return f"{bits} * (mix_uint((uint){step}) | 1u)"
 
 
 def sixteen_bit(prelude: Prelude, verb: str, storage: DType, lanes: int) -> str:
@@ -112,6 +122,7 @@ def block_access(prelude: Prelude, verb: str, kind: str) -> str:
         SHIFT=shift,
         COARSER=coarser,
         DECODED=_DECODED[kind],
+        NOISE=_LEANING[kind],
         ENCODED=_ENCODED[kind],
     )
     return prelude.define(f"{verb}_{kind}_block", text)
@@ -127,6 +138,7 @@ def _fill(template: str, lanes: int, **values: object) -> str:
         STEP=hex(coding.NOISE_STEP),
         FIRST=hex(coding.NOISE_FIRST),
         SECOND=hex(coding.NOISE_SECOND),
+        ERA_BITS=coding.NOISE_ERA_BITS,
         KNEE=hex(coding.KNEE),
         INFINITY=hex(coding.INFINITY_BITS),
     )

@@ -87,10 +87,8 @@ class Expressions:
         pointer, value = self.kernel.operand_names[store.operand], self.at(store.value, store.level)
         lanes, position = (1, "row") if store.level is Level.ROW else (self.lanes, "i")
         if store.key:
-            key = ", ".join(self[k] for k in store.key)
-            value += (
-                f", {codecs.noise(self.prelude, lanes)}({key}, {position}) * {store.stream:#x}u"
-            )
+            salt, step = (self[k] for k in store.key)
+            value += ", " + codecs.noise(self.prelude, lanes, salt, step, position, store.stream)
         if operand.blocks:
             function = codecs.block_access(self.prelude, "store", operand.blocks)
             return f"{function}({self._block(store.operand)}, n, {value});"

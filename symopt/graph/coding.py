@@ -24,9 +24,11 @@ NARROW = (BFLOAT16, FLOAT16, EIGHT_BIT)
 EIGHT_BIT_VERSION = 1
 BLOCK = 16
 KNEE = 5 << 23
+LEAN_SHIFT = 4  # 1/16 is three eighths of a coarse step's relative size
 INFINITY_BITS = 0x7F800000
 # Multipliers of the noise: the golden ratio, and those of the "lowbias32" integer hash.
 NOISE_STEP, NOISE_FIRST, NOISE_SECOND = 0x9E3779B1, 0x7FEB352D, 0x846CA68B
+NOISE_ERA_BITS = 5
 
 
 class Taper(NamedTuple):
@@ -60,16 +62,24 @@ def stored_bytes(tensor: Node) -> int:
     return int(math.prod(stored_shape(tensor)) * tensor.attr.storage.itemsize)
 
 
-def stream_of(role: str) -> int:
-    """The odd factor that gives a weight and each of its states noise of their own."""
-    return zlib.crc32(role.encode()) | 1
+def stream_of(variable: Node) -> int:
+    """0 for a weight; for state, an odd factor that gives it noise of its own."""
+    return 0 if variable.attr.owner is None else zlib.crc32(variable.attr.role.encode()) | 1
 
 
 def noise(salt: int, step: int, stream: int, shape: Shape) -> Array:
-    """32 random bits for each element, the best ones on top."""
-    key = _mix(_mix(np.array([step], np.int64).astype(np.uint32)) ^ np.uint32(salt))
+    """32 random bits for each element, the best ones on top.
+
+    A weight's are independent from step to step. Those of state advance by the golden ratio for
+    some steps, so that errors in a running mean cancel sooner: it halves their effect.
+    """
+    now, era = (np.array([n], np.int64).astype(np.uint32) for n in (step, step >> NOISE_ERA_BITS))
     elements = np.arange(math.prod(shape), dtype=np.int64).astype(np.uint32)
-    return (_mix(elements * np.uint32(NOISE_STEP) + key) * np.uint32(stream)).reshape(shape)
+    bits = _mix(elements * np.uint32(NOISE_STEP) + _mix(_mix(era) ^ np.uint32(salt)))
+    bits = (
+        bits * np.uint32(stream) + now * np.uint32(NOISE_STEP) if stream else bits * (_mix(now) | 1)
+    )
+    return bits.reshape(shape)
 
 
 def decode(variable: Node, stored: Array) -> Array:
@@ -113,7 +123,11 @@ def _encode_blocks(variable: Node, values: Array, random: Array | None) -> Array
     if random is None:
         steps += 1 << (taper.shift - 1)
     else:
-        steps += (random.reshape(rows, width) >> (32 - taper.shift)).astype(np.int32)
+        random = random.reshape(rows, width)
+        if variable.attr.kind == "square":
+            # Rules divide by the root, which coarse noise would raise on average: lean upward.
+            random = random - (below > KNEE) * (np.minimum(random, ~random) >> LEAN_SHIFT)
+        steps += (random >> (32 - taper.shift)).astype(np.int32)
     codes = np.maximum(taper.largest - (steps >> taper.shift), 0)
     if variable.attr.kind == "signed":
         codes |= (signed_bits >> 24) & 0x80

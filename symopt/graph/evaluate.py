@@ -78,7 +78,7 @@ def _stored(variable: Node, assign: Node, value: Array, read: Callable[[Node], A
     random = None
     if assign.args[1].op == "keyed":
         _, salt, draws = assign.args[1].args
-        key = (int(constant_value(salt)), int(read(draws)), stream_of(variable.attr.role))
+        key = (int(constant_value(salt)), int(read(draws)), stream_of(variable))
         random = noise(*key, variable.shape)
     return np.array(encode(variable, value, random))
 
