@@ -184,7 +184,7 @@ def test_a_rule_written_in_sympy_comes_back_from_its_config(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.toml", b'type = "Adam"\nlr = 0,1\n', "line 2"),
+        ("a.toml", b'type = "Adam"\nlr = 0,1\n', "line 2, column 7): 'lr = 0,1'"),
         ("a.toml", b'type = "Adam"\nlr = "0,1"\n', "Adam.lr must be a number"),
         ("a.toml", TOML.encode("utf-16"), "not UTF-8"),
         ("a.toml", b"", "with a type"),

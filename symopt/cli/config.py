@@ -1,6 +1,7 @@
 """An optimizer from the command line, or from a TOML or JSON file."""
 
 import json
+import re
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -66,9 +67,22 @@ def _load(path: Path) -> Any:
         data = file.read(_MOST_BYTES + 1)
     if len(data) > _MOST_BYTES:
         raise SettingError(f"A config has at most {_MOST_BYTES:,} bytes.")
-    if path.suffix.lower() == ".json":
-        return json.loads(data, object_pairs_hook=_without_repeats)
-    return tomllib.loads(data.decode("utf-8-sig"))
+    try:
+        if path.suffix.lower() == ".json":
+            return json.loads(data, object_pairs_hook=_without_repeats)
+        return tomllib.loads(text := data.decode("utf-8-sig"))
+    except json.JSONDecodeError as error:
+        raise _invalid(
+            "JSON (which has no comments or trailing commas)", error, error.doc
+        ) from None
+    except tomllib.TOMLDecodeError as error:
+        raise _invalid("TOML", error, text) from None
+
+
+def _invalid(language: str, error: ValueError, text: str) -> SettingError:
+    numbers = re.findall(r"line (\d+)", str(error))
+    line = text.split("\n")[int(numbers[-1]) - 1 if numbers else -1].strip(" \r")
+    return SettingError(f"This is not valid {language}. {error}: {line!r:.80}")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -16,12 +16,11 @@ MEMBERS = {FLOAT64: "f64", FLOAT32: "f32", INT64: "i64", INT32: "i32", BOOL: "fl
 _TYPES = {FLOAT64: "double", FLOAT32: "float", INT64: "int64_t", INT32: "int32_t", BOOL: "int"}
 
 # C has every function of the table of operations but `mod`, whose result has the divisor's sign.
-HELPERS = """\
-static inline double floored(double rest, double divisor) {
-  return rest != 0 && (rest < 0) != (divisor < 0) ? rest + divisor : rest;
-}
-#define mod(a, b) floored(fmod(a, b), b)
-"""
+MOD = """\
+static double mod(double a, double b) {
+  const double rest = fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}"""
 
 
 def refuse_python(nodes: list[Node]) -> None:

@@ -15,13 +15,14 @@ from symopt.export.plan import Entry, Plan
 from symopt.graph.coding import NARROW, decode
 from symopt.graph.evaluate import evaluate
 from symopt.graph.lengths import length_at, shape_at
-from symopt.graph.node import BOOL, FLOAT64, INT64
+from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT64
 from symopt.graph.sparse import SparseRows
 from symopt.graph.tensor import Array
 
 MOST_CHECKED_BYTES = 2 << 30  # of variables; the evaluator needs about three times that
 _PERIOD = 1021  # a prime, so that no two nearby rows are alike
 _SAMPLES = 1024
+_NOISE_MARGIN = 16
 _MOST_ROWS = 256
 _BATCH_SIZES = (5, 19, 2)
 _SAMPLE = np.dtype([("index", "<u8"), ("expected", "<f8"), ("tolerance", "<f8")])
@@ -42,6 +43,10 @@ def recording(plan: Plan, steps: int) -> Iterator[bytes]:
         return
     step, rng = plan.program.step, np.random.default_rng(0)
     state = {node: plan.initial(node) for node in step.variables}
+    # A gradient that cancels to zero, as a shift before a softmax does, is all rounding error.
+    # A twin whose numbers differ in their last bits shows how much of a result is that.
+    has_products = any(node.op == "product" for node in step.nodes)
+    twin = {node: _nudged(value, rng) for node, value in state.items() if has_products}
     narrow = any(entry.dtype in NARROW for entry in plan.variables)
     wide = all(entry.node.precision == FLOAT64 for entry in plan.variables + plan.inputs)
     judge = _Judge(rng, narrow, wide)
@@ -54,11 +59,25 @@ def recording(plan: Plan, steps: int) -> Iterator[bytes]:
             yield record
         updated, outputs = evaluate(step, state.__getitem__, feeds)
         state |= updated
-        for output in outputs:
-            assert output is not None
-            yield judge.samples(output, np.zeros_like(output))
+        twin_outputs = outputs
+        if twin:
+            nudged = {node: _nudged(value, rng) for node, value in feeds.items()}
+            updated, twin_outputs = evaluate(step, twin.__getitem__, nudged)
+            twin |= updated
+        for output, twin_output in zip(outputs, twin_outputs, strict=True):
+            assert output is not None and twin_output is not None
+            yield judge.samples(output, np.zeros_like(output), twin_output)
     for node in (entry.node for entry in plan.variables):
-        yield judge.samples(decode(node, state.pop(node)), decode(node, plan.initial(node)))
+        final = decode(node, state.pop(node))
+        other = decode(node, twin.pop(node)) if node in twin else final
+        yield judge.samples(final, decode(node, plan.initial(node)), other)
+
+
+def _nudged(value: Any, rng: np.random.Generator) -> Any:
+    if not isinstance(value, np.ndarray) or value.dtype not in (FLOAT32, FLOAT64):
+        return value
+    ulps = rng.integers(-2, 3, value.shape, np.int8)
+    return np.asarray(value + value * ulps * np.finfo(value.dtype).eps, value.dtype)
 
 
 def _numbers(*numbers: int) -> bytes:
@@ -93,7 +112,7 @@ class _Judge:
         # A sum in another order can flip a sign or, far more often, a narrow value's rounding.
         self._one_miss_in = 50 if narrow else 1000
 
-    def samples(self, final: Array, initial: Array) -> bytes:
+    def samples(self, final: Array, initial: Array, twin: Array) -> bytes:
         final, initial = final.reshape(-1), initial.reshape(-1)
         indices = np.arange(min(final.size, _SAMPLES))
         if final.size > _SAMPLES:
@@ -105,11 +124,13 @@ class _Judge:
         samples["index"], samples["expected"] = indices, final[indices]
         if final.dtype.kind == "f":
             with np.errstate(all="ignore"):
-                size, change = (
-                    np.nan_to_num(np.abs(each), posinf=0)
-                    for each in (samples["expected"], samples["expected"] - initial[indices])
+                size, change, noise = (
+                    np.nan_to_num(np.abs(samples["expected"] - each), posinf=0)
+                    for each in (0, initial[indices], twin.reshape(-1)[indices])
                 )
-            flushed = np.finfo(final.dtype).tiny
+            floor = np.finfo(final.dtype).tiny + (
+                _NOISE_MARGIN * np.median(noise) if noise.size else 0
+            )
             largest = change.max(initial=0)
-            samples["tolerance"] = self._of_value * size + self._of_change * largest + flushed
+            samples["tolerance"] = self._of_value * size + self._of_change * largest + floor
         return _numbers(len(samples), len(samples) // self._one_miss_in) + samples.tobytes()

@@ -6,7 +6,7 @@ from typing import cast
 from symopt.codegen.host import HOST_LEAVES, HostBatch
 from symopt.codegen.kernel import Kernel
 from symopt.codegen.target import SLOT_SHIFT
-from symopt.export.arithmetic import HELPERS, MEMBERS, batch_function
+from symopt.export.arithmetic import MEMBERS, MOD, batch_function
 from symopt.export.manifest import dtype_name
 from symopt.export.plan import BUILD_OPTIONS, FORMAT, Entry, Plan
 from symopt.export.text import real, source_line, string
@@ -35,9 +35,7 @@ _HEADER = f"""\
 #ifdef __GNUC__
 #pragma GCC diagnostic ignored "-Woverlength-strings"
 #pragma GCC diagnostic ignored "-Wtautological-compare"
-#endif
-
-{HELPERS}"""
+#endif"""
 
 
 def program_text(plan: Plan, fingerprint: str) -> str:
@@ -66,7 +64,8 @@ class _Printer:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.program = plan.program
-        self._parts = [_HEADER]
+        ops = {each.op for batch in self.program.host.batches for each in batch.instructions}
+        self._parts = [_HEADER, *[MOD] * ("mod" in ops)]
         self._from_file = {entry.node for entry in plan.from_file}
         self._shared: dict[tuple[object, ...], str] = {}
 

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import symopt as so
@@ -62,6 +63,20 @@ def test_a_rate_that_is_off_by_one_percent_fails(built, under_oclgrind):
     assert checked.returncode != 0
     assert checked.stdout.startswith("variable_0[")
     assert "FAILED" in checked.stdout
+
+
+def test_a_gradient_that_is_all_rounding_error_passes_and_hides_no_fault(built, under_oclgrind):
+    def program(lr):
+        graph, rng = so.Graph(), np.random.default_rng(0)
+        w, shift = (graph.variable(rng.standard_normal(s, np.float32)) for s in [(4, 7), (1,)])
+        loss = so.cross_entropy(graph.input((None, 4)) @ w + shift, graph.input((None,), "int64"))
+        updates = so.SGD(lr, momentum=0.9).minimize(loss)
+        return so.lower(graph, updates, target=so.Target("gpu", group_size=16))
+
+    right, wrong = built(program(0.1)), built(program(0.101))
+    assert under_oclgrind(right).returncode == 0
+    shutil.copy(right / "check.bin", wrong)
+    assert "FAILED" in under_oclgrind(wrong).stdout
 
 
 def test_an_export_with_nothing_recorded_does_not_pass(built):

@@ -198,6 +198,19 @@ def test_sparse_rows_of_any_number_are_sorted_as_in_python(built, queue):
     assert_same_variables(native, step.runtime)
 
 
+def test_host_arrays_that_a_device_cannot_read_in_place_are_copied(built, queue):
+    """The GPU schedule needs 16-byte alignment, so this takes the path of a discrete device."""
+    graph, updates, _ = optimized(so.SGD(1.0), [(9, 40)], sparse={})
+    native = Native(built(so.lower(graph, updates, target="gpu")), queue)
+    expected = native.read("variable_0")
+    for count in (100, 900, 60):
+        memory = np.ones(40 * count + 4, np.float32)
+        values = memory[1 if memory.ctypes.data % 16 == 0 else 0 :][: 40 * count]
+        native.step([so.SparseRows(np.full(count, count % 9), values)])
+        expected[count % 9] -= count
+        np.testing.assert_array_equal(native.read("variable_0"), expected)
+
+
 def test_a_training_step_follows_the_batch_size_and_checks_labels(built, queue):
     graph, updates, outputs = EXAMPLES["trained"]()
     step = so.Runtime(graph, queue, target="cpu").compile(updates, outputs)

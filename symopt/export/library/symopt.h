@@ -32,8 +32,14 @@ typedef enum {
 
 /* SYMOPT_8BIT is a code for each element, and then a scale for each block of 16 within a row. */
 typedef enum {
-  SYMOPT_FLOAT32, SYMOPT_FLOAT64, SYMOPT_BFLOAT16, SYMOPT_FLOAT16, SYMOPT_8BIT,
-  SYMOPT_BOOL, SYMOPT_INT32, SYMOPT_INT64
+  SYMOPT_FLOAT32,
+  SYMOPT_FLOAT64,
+  SYMOPT_BFLOAT16,
+  SYMOPT_FLOAT16,
+  SYMOPT_8BIT,
+  SYMOPT_BOOL,
+  SYMOPT_INT32,
+  SYMOPT_INT64
 } symopt_dtype;
 
 /* Elements lie in row-major order, with no gaps. Names are UTF-8. */

@@ -29,8 +29,8 @@ symopt_status symopt_borrow(symopt *step, const symopt_entry *entry, cl_mem buff
   if (fault) return symopt_fail(step, SYMOPT_BAD_VALUE, "The buffer for '%s' %s.", name, fault);
   if (offset > size || bytes > size - offset)
     return symopt_fail(step, SYMOPT_BAD_VALUE,
-                       "'%s' needs %" PRIu64 " bytes from offset %zu, but its buffer has %zu.", name,
-                       bytes, offset, size);
+                       "'%s' needs %" PRIu64 " bytes from offset %zu, but its buffer has %zu.",
+                       name, bytes, offset, size);
   *block = (symopt_block){parent ? parent : buffer, origin + offset, bytes, host};
   return SYMOPT_OK;
 }
@@ -62,7 +62,8 @@ static size_t add_spans(const symopt *step, const symopt_entry *entries, int cou
 symopt_status symopt_refuse_overlap(symopt *step) {
   const symopt_program *program = step->program;
   symopt_status status = SYMOPT_OK;
-  span *spans = malloc(((size_t)program->variable_count + program->input_count + 1) * sizeof *spans);
+  span *spans =
+      malloc(((size_t)program->variable_count + program->input_count + 1) * sizeof *spans);
   if (!spans) return symopt_out_of_memory(step);
   size_t count = add_spans(step, program->variables, program->variable_count, spans);
   if (count) count += add_spans(step, program->inputs, program->input_count, spans + count);

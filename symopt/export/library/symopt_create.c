@@ -38,7 +38,8 @@ static symopt_status adopt_queue(symopt *step, cl_command_queue queue, cl_device
     code = clGetCommandQueueInfo(queue, CL_QUEUE_CONTEXT, sizeof(cl_context), &step->context, NULL);
   if (!code) code = clGetDeviceInfo(*device, CL_DEVICE_TYPE, sizeof type, &type, NULL);
   if (!code)
-    code = clGetDeviceInfo(*device, CL_DEVICE_MAX_COMPUTE_UNITS, sizeof(cl_uint), &step->units, NULL);
+    code =
+        clGetDeviceInfo(*device, CL_DEVICE_MAX_COMPUTE_UNITS, sizeof(cl_uint), &step->units, NULL);
   TRY(symopt_check(step, code, "describe the queue"));
   if (properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE)
     return symopt_fail(step, SYMOPT_BAD_VALUE,
@@ -55,7 +56,8 @@ static symopt_status report_build(symopt *step, cl_device_id device, cl_int code
   char *log = calloc(size + 1, 1);
   if (!log) return symopt_out_of_memory(step);
   clGetProgramBuildInfo(step->built, device, CL_PROGRAM_BUILD_LOG, size, log, NULL);
-  symopt_fail(step, SYMOPT_DEVICE, "OpenCL could not build the kernels (error %d): %s", (int)code, log);
+  symopt_fail(step, SYMOPT_DEVICE, "OpenCL could not build the kernels (error %d): %s", (int)code,
+              log);
   free(log);
   return SYMOPT_DEVICE;
 }
@@ -136,9 +138,10 @@ void symopt_destroy(symopt *step) {
     release(step->batched);
     clReleaseCommandQueue(step->queue);
   }
-  void *owned[] = {step->kernels, step->arenas, step->blocks, step->variable_states, step->values,
-                   step->current, step->results, step->work, step->staging, step->launches,
-                   step->mirror, step->spare_keys, step};
+  void *owned[] = {step->kernels, step->arenas,   step->blocks,  step->variable_states,
+                   step->values,  step->current,  step->results, step->work,
+                   step->staging, step->launches, step->mirror,  step->spare_keys,
+                   step};
   for (size_t k = 0; k < sizeof owned / sizeof *owned; ++k) free(owned[k]);
 }
 
@@ -166,8 +169,8 @@ static symopt_status find_hyper(symopt *step, const char *name, const symopt_hyp
     return symopt_fail(step, SYMOPT_BAD_NAME, "'%s' may be '%s' or '%s': give the whole name.",
                        name, other->name, (*found)->name);
   if (*found) return SYMOPT_OK;
-  symopt_fail(step, SYMOPT_BAD_NAME, "The step has no hyperparameter '%s'; manifest.json lists them.",
-              name ? name : "");
+  symopt_fail(step, SYMOPT_BAD_NAME,
+              "The step has no hyperparameter '%s'; manifest.json lists them.", name ? name : "");
   return SYMOPT_BAD_NAME;
 }
 
@@ -192,8 +195,8 @@ symopt_status symopt_set(symopt *step, const char *name, double value) {
                        hyper->range, value);
   for (int k = 0; k < hyper->excluded_count; ++k)
     if (hyper->excluded[k] == value)
-      return symopt_fail(step, SYMOPT_BAD_VALUE, "%s = %g needs other kernels: export again with it.",
-                         hyper->name, value);
+      return symopt_fail(step, SYMOPT_BAD_VALUE,
+                         "%s = %g needs other kernels: export again with it.", hyper->name, value);
   step->values[hyper->value].f64 = value;
   return SYMOPT_OK;
 }

@@ -79,10 +79,9 @@ static symopt_status check_feed(symopt *step, const symopt_entry *entry, const s
   if (fault) return symopt_fail(step, SYMOPT_BAD_VALUE, "The input '%s' %s.", tensor->name, fault);
   const size_t bytes = symopt_bytes(step, tensor) * (tensor->sparse ? feed->rows : 1);
   if (feed->bytes != bytes)
-    return symopt_fail(step, SYMOPT_BAD_VALUE, "'%s' needs %zu bytes%s, but was given %zu.",
-                       tensor->name, bytes,
-                       step->program->largest_batch_size ? " after symopt_set_batch_size" : "",
-                       feed->bytes);
+    return symopt_fail(
+        step, SYMOPT_BAD_VALUE, "'%s' needs %zu bytes%s, but was given %zu.", tensor->name, bytes,
+        step->program->largest_batch_size ? " after symopt_set_batch_size" : "", feed->bytes);
   return check_indices(step, entry, indices_of(entry, feed));
 }
 
@@ -157,13 +156,15 @@ static symopt_status stage(symopt *step, const symopt_entry *entry, const symopt
     staging->capacity = in_place || code ? 0 : bytes;
   }
   if (!code && !in_place)
-    code = clEnqueueWriteBuffer(step->queue, staging->buffer, CL_FALSE, 0, feed->bytes, feed->data, 0,
-                                NULL, NULL);
+    code = clEnqueueWriteBuffer(step->queue, staging->buffer, CL_FALSE, 0, feed->bytes, feed->data,
+                                0, NULL, NULL);
   if (code)
-    return symopt_fail(step, SYMOPT_DEVICE, "OpenCL could not take the %zu bytes of '%s' (error %d).",
-                       feed->bytes, entry->tensor.name, (int)code);
-  symopt_place(step, entry->region,
-               (symopt_block){staging->buffer, 0, in_place ? feed->bytes : 0, in_place ? feed->data : NULL});
+    return symopt_fail(step, SYMOPT_DEVICE,
+                       "OpenCL could not take the %zu bytes of '%s' (error %d).", feed->bytes,
+                       entry->tensor.name, (int)code);
+  symopt_place(
+      step, entry->region,
+      (symopt_block){staging->buffer, 0, in_place ? feed->bytes : 0, in_place ? feed->data : NULL});
   return SYMOPT_OK;
 }
 

@@ -92,9 +92,9 @@ typedef struct {
   int late;      /* it needs values from the device */
   int to_tables; /* or else to the values */
   int members, inputs, results;
-  const int *leaves;          /* members x inputs: positions among the values */
-  const uint64_t *member_at;  /* where each member's results go, in bytes, */
-  const int (*fields)[2];     /* and the offset and the size of each result there */
+  const int *leaves;         /* members x inputs: positions among the values */
+  const uint64_t *member_at; /* where each member's results go, in bytes, */
+  const int (*fields)[2];    /* and the offset and the size of each result there */
 } symopt_batch;
 
 struct symopt_program {
@@ -172,10 +172,10 @@ struct symopt {
   char error[4096];
 };
 
-#define TRY(call)                        \
-  do {                                   \
-    const symopt_status tried = (call);  \
-    if (tried) return tried;             \
+#define TRY(call)                       \
+  do {                                  \
+    const symopt_status tried = (call); \
+    if (tried) return tried;            \
   } while (0)
 
 #ifdef __GNUC__

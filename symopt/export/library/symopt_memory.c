@@ -161,7 +161,8 @@ static int compare_name(const void *name, const void *entry) {
   return strcmp(name, ((const symopt_entry *)entry)->tensor.name);
 }
 
-symopt_status symopt_find(symopt *step, const char *name, const symopt_entry **entry, char **state) {
+symopt_status symopt_find(symopt *step, const char *name, const symopt_entry **entry,
+                          char **state) {
   const symopt_program *program = step->program;
   if (!step->created) return SYMOPT_NO_VALUE;
   *entry = NULL;
@@ -207,11 +208,13 @@ symopt_status symopt_write(symopt *step, const char *name, const void *data, siz
 symopt_status symopt_read_output(symopt *step, size_t position, void *data, size_t bytes) {
   const symopt_program *program = step->program;
   if (position >= (size_t)program->output_count)
-    return symopt_fail(step, SYMOPT_BAD_NAME, "The step has %d outputs, so none is at position %zu.",
+    return symopt_fail(step, SYMOPT_BAD_NAME,
+                       "The step has %d outputs, so none is at position %zu.",
                        program->output_count, position);
   const symopt_entry *entry = program->outputs + position;
   TRY(check_size(step, entry, data, bytes));
-  if (!step->has_outputs) return symopt_fail(step, SYMOPT_NO_VALUE, "No step has computed the outputs.");
+  if (!step->has_outputs)
+    return symopt_fail(step, SYMOPT_NO_VALUE, "No step has computed the outputs.");
   for (int k = 0; k < entry->need_count; ++k) {
     const symopt_entry *input = program->inputs + entry->needs[k];
     if (!step->values[input->value].flag)

@@ -16,9 +16,10 @@ static symopt_status prepare(symopt *step) {
   const symopt_program *program = step->program;
   for (int k = 0; k < program->variable_count; ++k)
     if (step->variable_states[k] == VARIABLE_UNSET)
-      return symopt_fail(step, SYMOPT_NO_VALUE,
-                         "'%s' has no value: write or attach it, or create the step with initial.bin.",
-                         program->variables[k].tensor.name);
+      return symopt_fail(
+          step, SYMOPT_NO_VALUE,
+          "'%s' has no value: write or attach it, or create the step with initial.bin.",
+          program->variables[k].tensor.name);
   for (int k = 0; k < program->region_count; ++k) TRY(symopt_ensure_region(step, k));
   step->prepared = 1;
   return SYMOPT_OK;
@@ -85,8 +86,8 @@ static int add_row(symopt *step, symopt_launch *launch) {
       if (used == step->program->slots) return 0;
       launch->slots[slot = used++] = block->buffer;
     }
-    const uint64_t entry =
-        ((uint64_t)slot << step->program->slot_shift) + block->offset + (uint64_t)kernel->table[cell];
+    const uint64_t entry = ((uint64_t)slot << step->program->slot_shift) + block->offset +
+                           (uint64_t)kernel->table[cell];
     symopt_write_table(step, kernel->tensors_at + cell * sizeof entry, &entry, sizeof entry);
   }
   launch->used = used;
@@ -104,9 +105,10 @@ static symopt_status link_tables(symopt *step) {
       if (!launch) return symopt_out_of_memory(step);
       while (launch->last < kernel->rows && add_row(step, launch)) continue;
       if (launch->last == row)
-        return symopt_fail(step, SYMOPT_BAD_VALUE,
-                           "One tensor's work in %s needs more than the %d buffers that a kernel takes.",
-                           kernel->name, step->program->slots);
+        return symopt_fail(
+            step, SYMOPT_BAD_VALUE,
+            "One tensor's work in %s needs more than the %d buffers that a kernel takes.",
+            kernel->name, step->program->slots);
       row = launch->last;
     }
   }
@@ -121,8 +123,10 @@ static cl_int enqueue(symopt *step, const symopt_launch *launch) {
   const cl_ulong tables[] = {kernel->tensors_at, kernel->scalars_at, kernel->tickets_at};
   const cl_int rows[] = {launch->first, launch->last};
   cl_int code = CL_SUCCESS;
-  for (cl_uint k = 0; !code && k < 3; ++k) code = clSetKernelArg(built, k, sizeof *tables, tables + k);
-  for (cl_uint k = 0; !code && k < 2; ++k) code = clSetKernelArg(built, 3 + k, sizeof *rows, rows + k);
+  for (cl_uint k = 0; !code && k < 3; ++k)
+    code = clSetKernelArg(built, k, sizeof *tables, tables + k);
+  for (cl_uint k = 0; !code && k < 2; ++k)
+    code = clSetKernelArg(built, 3 + k, sizeof *rows, rows + k);
   for (int k = 0; !code && k < program->slots; ++k)
     code = clSetKernelArg(built, (cl_uint)(FIRST_BUFFER_ARGUMENT + k), sizeof(cl_mem),
                           k < launch->used ? launch->slots + k : NULL);
