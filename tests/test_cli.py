@@ -220,6 +220,7 @@ def test_a_bad_config_gets_one_line_that_names_the_cause(tmp_path, name, content
         ("explain Adam lr=__import__('os')", "Nothing is named"),
         ("explain missing.toml", "No such file"),
         ("explain Adam --shape 50,257x768", "thousands"),
+        ("explain Adam --shape=--", "needs a value"),
         ("explain Adam --shape 1,024", "thousands"),
         ("explain Adam --shape a=1 --shape a=2", "'a'"),
         ("explain Adam --shape 99999999x99999999", "limit"),

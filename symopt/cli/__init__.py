@@ -29,6 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (doctor, demo, catalogue, explain, export):
         module.register(commands)
+    for word in sys.argv[1:] if arguments is None else arguments:
+        if word.startswith("-") and word.endswith("=--"):  # argparse would make its value a list
+            parser.error(f"{word[:-3]} needs a value")
     # argparse alone would take settings only before the first option.
     options, later = parser.parse_known_args(arguments)
     if later and "settings" not in options:
