@@ -18,12 +18,11 @@ from hypothesis import strategies as st
 
 import symopt as so
 from symopt import shapes
-from symopt.cli import demo, main
+from symopt.cli import main
 from symopt.cli.catalogue import catalogue
 from symopt.cli.config import read_optimizer
 from symopt.cli.tensors import parse_shape
 from symopt.cli.values import parse_settings
-from symopt.runtime.bandwidth import measure_bandwidth
 
 TOML = """\
 # Clipped AdamW, naïvely tuned
@@ -89,7 +88,6 @@ def test_the_doctor_finds_a_working_device():
 @pytest.fixture
 def small_demo(monkeypatch, tmp_path):
     monkeypatch.setitem(shapes.MODELS, "gpt2", lambda: {"a": (300, 7), "b": (5,)})
-    monkeypatch.setattr(demo, "measure_bandwidth", lambda device: measure_bandwidth(device, 4096))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 import symopt as so
 from symopt.graph.tensor import Array
-from symopt.runtime.bandwidth import measure_bandwidth
+from symopt.runtime.bandwidth import ELEMENTS_TO_MEASURE, Traffic
 from symopt.runtime.profile import resident
 from symopt.shapes import MODELS, Shapes
 
@@ -63,9 +63,12 @@ def run(options: argparse.Namespace) -> int:
     if not agrees:
         return 1
 
-    seconds = statistics.median(_seconds(step, feeds) for _ in range(_TIMED_STEPS))
+    # In turns, since the bandwidth of a shared machine changes from one second to the next.
+    traffic = Traffic(runtime.device, min(elements, ELEMENTS_TO_MEASURE), read_only=1, read_write=3)
+    turns = [(_seconds(step, feeds), traffic.run()) for _ in range(_TIMED_STEPS)]
+    seconds, streaming = map(statistics.median, zip(*turns, strict=True))
     _say("step", f"{seconds * 1e3:.2f} ms (median of {_TIMED_STEPS}), launches: {cost.launches}")
-    rate, limit = cost.bytes_moved / seconds, measure_bandwidth(runtime.device)
+    rate, limit = cost.bytes_moved / seconds, traffic.bytes / streaming
     share = f"{rate / limit:.0%} of the measured bandwidth ({limit / 1e9:.1f} GB/s)"
     _say("traffic", f"{rate / 1e9:.1f} GB/s, {share}")
     path = Path(tempfile.mkdtemp(prefix="symopt-demo-"), "adamw.cl")

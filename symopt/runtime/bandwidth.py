@@ -16,7 +16,7 @@ _LINE = 16  # words
 _PIECE = 4096  # lines that one work-item of a CPU takes
 _TRIALS = 3
 # With one stream read and three updated, as in Adam, this is 512 MiB: beyond any cache.
-_ELEMENTS_TO_MEASURE = 1 << 25
+ELEMENTS_TO_MEASURE = 1 << 25
 
 _HEADER = """\
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
@@ -143,7 +143,7 @@ class Traffic:
         return queue, kernel, (items,), (group,)
 
 
-def measure_bandwidth(device: Any, elements: int = _ELEMENTS_TO_MEASURE) -> float:
+def measure_bandwidth(device: Any, elements: int = ELEMENTS_TO_MEASURE) -> float:
     """Bytes read and written in a second, at best, by streams that no cache holds."""
     traffic = Traffic(device, elements, read_only=1, read_write=3)
     return traffic.bytes / min(traffic.run() for _ in range(7))
