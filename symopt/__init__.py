@@ -64,5 +64,6 @@ from symopt.optimizers import *  # noqa: F403
 from symopt.runtime.executable import Executable
 from symopt.runtime.runtime import Runtime
 from symopt.symbolic.autodiff import grad
+from symopt.symbolic.equations import Equations
 
 __version__ = "0.1.0"

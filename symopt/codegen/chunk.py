@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable
 
+from symopt.codegen import codecs
 from symopt.codegen.body import Level, Store
 from symopt.codegen.expressions import Expressions, literal
 from symopt.codegen.kernel import Kernel
 from symopt.codegen.prelude import C_TYPES, STORAGE_TYPES, Prelude, block
 from symopt.codegen.tiles import tile_lines
+from symopt.graph.coding import BLOCK
 from symopt.graph.node import DType
 from symopt.graph.operations import IDENTITIES
 
 _PREFETCH_BYTES = 1024
-_PREFETCH_KEYS = 16
 
 
 class ChunkFunction:
@@ -158,6 +159,8 @@ class ChunkFunction:
             inner.append(f"const int active = {live};")
         elif self._gate(Level.ROW):
             inner.append(f"if (!({live})) continue;")
+        if not self.gpu:
+            inner += self.c.sum_repeats()
         span, first, last = ("row_begin", "row_end"), "", "width"
         if self.body.product is not None:
             first, last = " + left", f"MIN(left + {self.kernel.tile_columns}, width)"
@@ -178,7 +181,7 @@ class ChunkFunction:
             return cursors + block(
                 "for (long at = begin; at < end; at += GROUP_SIZE / team)", inner
             )
-        return cursors + block("for (long k = begin, next; k < end; k = next)", inner)
+        return cursors + block("for (long k = begin, next, ahead = k; k < end; k = next)", inner)
 
     def _find_row(self) -> list[str]:
         """Sets `row`, `live`, and the run of keys that each sparse gradient has for the row."""
@@ -193,7 +196,7 @@ class ChunkFunction:
         else:
             keys = self.names[self.body.listed]
             following = f"{keys}_last"
-            last = "k + 1" if self.body.sequential else f"first_key_from({keys}, k + 1, row + 1)"
+            last = "k + 1" if self.body.sequential else f"end_of_run({keys}, k)"
             if self.gpu:
                 if not self.body.sequential:
                     live += f" && (k == begin || KEY_ROW({keys}, k) != KEY_ROW({keys}, k - 1))"
@@ -213,23 +216,18 @@ class ChunkFunction:
         return lines + [f"next = {following};"] * (not self.gpu)
 
     def _prefetch_rows(self, keys: str) -> list[str]:
-        ahead = [f"const long later = KEY_ROW({keys}, k + {_PREFETCH_KEYS});"]
+        ahead = [f"const long later = KEY_ROW({keys}, ahead);"]
         merged = [each.attr[1] for each in self.body.instructions if each.op == "merge"]
         for number, (name, operand) in enumerate(zip(self.names, self.body.operands, strict=True)):
-            if operand.first_part:
+            if operand.first_part or operand.columns or operand.strides:
                 continue
-            sparse = number in merged
-            row = f"KEY_POSITION({keys}, k + {_PREFETCH_KEYS})" if sparse else "later"
-            if number in self._streams() and not operand.columns:
-                line = 64 // operand.storage.itemsize
-                ahead += [
-                    f"for (long j = 0; j < MIN(width, {8 * line}); j += {line})"
-                    f" PREFETCH({name} + {row} * width + j);",
-                    f"PREFETCH({name} + {row} * width + width - 1);",
-                ]
-            elif operand.level is Level.ROW and not operand.strides:
+            if operand.level is Level.ELEMENT:
+                row = f"KEY_POSITION({keys}, ahead)" if number in merged else "later"
+                ahead.append(f"PREFETCH_ROW({name} + {row} * width, width);")
+            elif operand.level is Level.ROW:
                 ahead.append(f"PREFETCH({name} + later);")
-        return block(f"if (k + {_PREFETCH_KEYS} < end)", ahead)
+        limit = f"MIN({keys}_last + KEYS_AHEAD, end)"
+        return block(f"for (ahead = MAX(ahead, {keys}_last); ahead < {limit}; ++ahead)", ahead)
 
     def _row_reductions(self, phase: int, begin: str, end: str) -> list[str]:
         found = [
@@ -259,7 +257,27 @@ class ChunkFunction:
                 if not self.body.operands[k].columns
             )
             inner = [*prefetch, *inner]
+        blocked = [store for store in stores if self.body.operands[store.operand].blocks]
+        if blocked and not self.gpu and not self.body.by_rows:
+            inner += [self._store(store) for store in stores if store not in blocked]
+            return self._in_strips(inner, blocked)
         return self._sweep(begin, end, inner + [self._store(store) for store in stores])
+
+    def _in_strips(self, inner: list[str], blocked: list[Store]) -> list[str]:
+        """Holds back 16 blocks of 8-bit state, since finding their scales at once is cheaper."""
+        at, length = f"[(ulong)(i - strip) / {BLOCK}]", BLOCK * BLOCK
+        sizes, largest = codecs.block_sizes(self.prelude), codecs.largest_of_each(self.prelude)
+        before, between, after = [f"const long strip_end = MIN(strip + {length}, end);"], [], []
+        for k, store in enumerate(blocked):
+            value = self.c.at(store.value, store.level)
+            before.append(f"float16 held{k}[16]; int16 sizes{k}[16], largest{k};")
+            inner = [*inner, f"held{k}{at} = {value}; sizes{k}{at} = {sizes}({value}, n);"]
+            between.append(f"largest{k} = {largest}(sizes{k});")
+            held = (f"held{k}{at}", f"sizes{k}{at}", f"((int *)&largest{k}){at}")
+            after.append(self._only_if(store.conditions) + self.c.store_block(store, *held))
+        span = ("strip", "strip_end")
+        lines = [*before, *self._sweep(*span, inner), *between, *self._sweep(*span, after)]
+        return block(f"for (long strip = begin; strip < end; strip += {length})", lines)
 
     def _elements(self, roots: list[int]) -> list[str]:
         needed = set(roots)

@@ -7,7 +7,7 @@ from string import Template
 
 from symopt.codegen.prelude import Prelude, vector_type
 from symopt.graph import coding
-from symopt.graph.node import INT32, DType
+from symopt.graph.node import DType
 
 _MIX = """
 INLINE $U mix_$U($U x) {
@@ -64,16 +64,31 @@ INLINE float16 load_${KIND}_block(__global const uchar *codes, __global const uc
   return as_float16($DECODED);
 }"""
 
-_STORE_BLOCK = """
-INLINE void store_${KIND}_block(
-    __global uchar *codes, __global uchar *scale, int n, float16 x, uint16 noise) {
+_SIZES = """
+INLINE int16 block_sizes(float16 x, int n) {
   const int16 size = as_int16(x) & (((int16)($LANES) < n) & INT_MAX);
-  const int16 bits = MIN(size, (int16)$INFINITY);
-  const int exponent = (maximum_of_int16(bits) + 0x7FFFFF) >> 23;
-  const int16 below = (exponent << 23) - bits, far = ((below - $KNEE) >> $COARSER) + $KNEE;
-  const int16 dither = as_int16(($NOISE) >> (32 - $SHIFT));
-  const int16 code = $LARGEST - ((MIN(below, far) + dither) >> $SHIFT);
-  store_uchar16(codes, n, CONVERT($ENCODED, uchar16));
+  return MIN(size, (int16)$INFINITY);
+}"""
+
+_LARGEST_OF_EACH = """
+#define FOLD(a, b) MAX((int16)((a).even, (b).even), (int16)((a).odd, (b).odd))
+INLINE int16 largest_of_each(const int16 *x) {
+  int16 y[8];
+  UNROLL for (int k = 0; k < 8; ++k) y[k] = FOLD(x[2 * k], x[2 * k + 1]);
+  UNROLL for (int k = 0; k < 4; ++k) y[k] = FOLD(y[2 * k], y[2 * k + 1]);
+  UNROLL for (int k = 0; k < 2; ++k) y[k] = FOLD(y[2 * k], y[2 * k + 1]);
+  return FOLD(y[0], y[1]);
+}"""
+
+_STORE_BLOCK = """
+INLINE void store_${KIND}_block(__global uchar *codes, __global uchar *scale, int n,
+    float16 x, int16 sizes, int largest, uint16 noise) {
+  const int exponent = (largest + 0x7FFFFF) >> 23;
+  const uint16 below = as_uint16((exponent << 23) - sizes);
+  const uint16 far = (below + ($KNEE << $COARSER) - $KNEE) >> $COARSER;
+  const uint16 dither = ($NOISE) >> (32 - $SHIFT);
+  const uint16 steps = (MIN(below, far) + dither) >> $SHIFT;
+  store_uchar16(codes, n, CONVERT($ENCODED, uchar16) ^ (uchar16)$LARGEST);
   *scale = exponent;
 }"""
 
@@ -83,11 +98,11 @@ _DECODED = {
 }
 _LEANING = {
     "signed": "noise",
-    "square": f"below > {coding.KNEE:#x} ? noise - (MIN(noise, ~noise) >> {coding.LEAN_SHIFT}) : noise",
+    "square": f"far < below ? noise - (MIN(noise, ~noise) >> {coding.LEAN_SHIFT}) : noise",
 }
 _ENCODED = {
-    "signed": "MAX(code, (int16)0) | (as_int16(x) >> 24 & 0x80)",
-    "square": "MAX(code, (int16)0)",
+    "signed": "MIN(steps, (uint16)127) | (as_uint16(x) >> 24 & 0x80u)",
+    "square": "MIN(steps, (uint16)255)",
 }
 
 
@@ -108,11 +123,19 @@ def sixteen_bit(prelude: Prelude, verb: str, storage: DType, lanes: int) -> str:
     return prelude.define(f"{verb}_{storage.name}_{lanes}", text)
 
 
+def block_sizes(prelude: Prelude) -> str:
+    """The bits of each magnitude, with NaN as infinity."""
+    return prelude.define("block_sizes", _fill(_SIZES, coding.BLOCK))
+
+
+def largest_of_each(prelude: Prelude) -> str:
+    """Of 16 vectors, as the lanes of one."""
+    return prelude.define("largest_of_each", _LARGEST_OF_EACH)
+
+
 def block_access(prelude: Prelude, verb: str, kind: str) -> str:
     """`verb` is "load" or "store"."""
     prelude.access(verb, "uchar", coding.BLOCK)
-    if verb == "store":
-        prelude.across_lanes("maximum", INT32, coding.BLOCK)
     largest, shift, coarser = coding.TAPERS[kind]
     text = _fill(
         _LOAD_BLOCK if verb == "load" else _STORE_BLOCK,

@@ -13,11 +13,31 @@ from symopt.codegen.body import Instruction, Level, Store
 from symopt.codegen.kernel import Kernel, label_of
 from symopt.codegen.prelude import C_TYPES, STORAGE_TYPES, Prelude, vector_type
 from symopt.graph.coding import BFLOAT16, BLOCK, FLOAT16
-from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT64, DType
+from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from symopt.graph.operations import OPERATIONS
 
 _INFIX = frozenset({"add", "sub", "mul", "div"})
 _LONGEST_INLINED = 48
+_MOST_SUMMED = 4096  # elements in a row
+
+_MERGE = """
+INLINE {vector} {name}(__global const {scalar} *values, int n,
+    long width, __global const ulong *keys, long first, long last) {{
+  {vector} sum = 0;
+  for (long k = first, i = 0; k < last; ++k) sum += {loaded};
+  return sum;
+}}"""
+
+_SUM_REPEATS = """
+INLINE void {name}({vector} *sum, __global const {scalar} *values,
+    long width, __global const ulong *keys, long first, long last) {{
+  for (long k = first; k < last; ++k) {{
+    if (k + KEYS_AHEAD < last)
+      PREFETCH_ROW(values + KEY_POSITION(keys, k + KEYS_AHEAD) * width, width);
+    SWEEP(0, width, {lanes}, {lanes}, 1)
+      sum[(ulong)i / {lanes}] = (k == first ? ({vector})0 : sum[(ulong)i / {lanes}]) + {loaded};
+  }}
+}}"""
 
 
 def literal(value: float, dtype: DType) -> str:
@@ -85,22 +105,31 @@ class Expressions:
     def store(self, store: Store) -> str:
         operand = self.kernel.body.operands[store.operand]
         pointer, value = self.kernel.operand_names[store.operand], self.at(store.value, store.level)
-        lanes, position = (1, "row") if store.level is Level.ROW else (self.lanes, "i")
-        if store.key:
-            salt, step = (self[k] for k in store.key)
-            value += ", " + codecs.noise(self.prelude, lanes, salt, step, position, store.stream)
+        lanes = 1 if store.level is Level.ROW else self.lanes
         if operand.blocks:
-            function = codecs.block_access(self.prelude, "store", operand.blocks)
-            return f"{function}({self._block(store.operand)}, n, {value});"
+            sizes = f"{codecs.block_sizes(self.prelude)}({value}, n)"
+            largest = f"{self.prelude.across_lanes('maximum', INT32, BLOCK)}({sizes})"
+            return self.store_block(store, value, sizes, largest)
         if operand.storage in (BFLOAT16, FLOAT16):
-            verb = "dither" if store.key else "nearest"
-            value = f"{codecs.sixteen_bit(self.prelude, verb, operand.storage, lanes)}({value})"
+            verb, noise = ("dither", f", {self._noise(store)}") if store.key else ("nearest", "")
+            function = codecs.sixteen_bit(self.prelude, verb, operand.storage, lanes)
+            value = f"{function}({value}{noise})"
         if store.level is Level.ROW:
             return f"{pointer}[row] = {value};"
         scalar = STORAGE_TYPES[operand.storage]
         if scalar not in ("float", "double"):
             value = f"CONVERT({'-' * (operand.storage == BOOL)}{value}, {scalar}{lanes})"
         return f"{self.prelude.access('store', scalar, lanes)}({pointer} + i, n, {value});"
+
+    def store_block(self, store: Store, value: str, sizes: str, largest: str) -> str:
+        kind = str(self.kernel.body.operands[store.operand].blocks)
+        arguments = [self._block(store.operand), "n", value, sizes, largest, self._noise(store)]
+        return f"{codecs.block_access(self.prelude, 'store', kind)}({', '.join(arguments)});"
+
+    def _noise(self, store: Store) -> str:
+        lanes, position = (1, "row") if store.level is Level.ROW else (self.lanes, "i")
+        salt, step = (self[k] for k in store.key)
+        return codecs.noise(self.prelude, lanes, salt, step, position, store.stream)
 
     def _block(self, number: int) -> str:
         """The addresses of the codes at `i`, and of their scale."""
@@ -144,7 +173,7 @@ class Expressions:
                 keys = self.kernel.operand_names[attr]
                 return f"{keys}_first < {keys}_last"
             case "merge":
-                return self._merge(each, *attr)
+                return self._merge(each)
             case "cast":
                 return self._cast(each)
             case "narrowed":
@@ -235,19 +264,37 @@ class Expressions:
         self.prelude.define(macro, f"#define {macro}(p) ({terms})")
         return f"{macro}({position})"
 
-    def _merge(self, each: Instruction, keys_number: int, values_number: int) -> str:
-        storage = self.kernel.body.operands[values_number].storage
-        kind, scalar = self.type(each.dtype, each.level), STORAGE_TYPES[storage]
-        row = self.vector(storage, "values + KEY_POSITION(keys, k) * width")
-        name = self.prelude.define(
-            f"merge_{storage.name}_{self.lanes}",
-            f"""
-INLINE {kind} merge_{storage.name}_{self.lanes}(__global const {scalar} *values, long width, int n,
-    __global const ulong *keys, long first, long last) {{
-  {kind} sum = 0;
-  for (long k = first; k < last; ++k) sum += {row};
-  return sum;
-}}""",
+    def sum_repeats(self) -> list[str]:
+        """A CPU adds up a repeated row once, in order, where sweeps would each do it again."""
+        lines = []
+        for each in (each for each in self.instructions if each.op == "merge"):
+            keys, values = (self.kernel.operand_names[k] for k in each.attr)
+            name, arguments = self._merge_helper(_SUM_REPEATS, "sum_repeats", each)
+            lines += [
+                f"{self.type(each.dtype, each.level)} {values}_sum[{_MOST_SUMMED // self.lanes}];",
+                f"const int {values}_summed = {keys}_last - {keys}_first > 1"
+                f" && width <= {_MOST_SUMMED};",
+                f"if ({values}_summed) {name}({values}_sum, {values}, {arguments});",
+            ]
+        return lines
+
+    def _merge(self, each: Instruction) -> str:
+        values = self.kernel.operand_names[each.attr[1]]
+        name, arguments = self._merge_helper(_MERGE, "merge", each)
+        merged = f"{name}({values} + (i - row * width), n, {arguments})"
+        if self.kernel.target.kind == "gpu":
+            return merged
+        return f"{values}_summed ? {values}_sum[(ulong)(i - row * width) / {self.lanes}] : {merged}"
+
+    def _merge_helper(self, template: str, verb: str, each: Instruction) -> tuple[str, str]:
+        """Its name, and its last arguments."""
+        storage = self.kernel.body.operands[each.attr[1]].storage
+        name, keys = f"{verb}_{storage.name}_{self.lanes}", self.kernel.operand_names[each.attr[0]]
+        text = template.format(
+            name=name,
+            vector=self.type(each.dtype, each.level),
+            scalar=STORAGE_TYPES[storage],
+            lanes=self.lanes,
+            loaded=self.vector(storage, "values + KEY_POSITION(keys, k) * width + i"),
         )
-        keys, values = (self.kernel.operand_names[k] for k in (keys_number, values_number))
-        return f"{name}({values} + (i - row * width), width, n, {keys}, {keys}_first, {keys}_last)"
+        return self.prelude.define(name, text), f"width, {keys}, {keys}_first, {keys}_last"

@@ -1,5 +1,7 @@
 """A program's source: for each kernel its tables, its chunk function and the schedule."""
 
+import numpy as np
+
 from symopt.codegen.chunk import ChunkFunction
 from symopt.codegen.kernel import Kernel
 from symopt.codegen.prelude import C_TYPES, Prelude, block
@@ -11,6 +13,9 @@ from symopt.graph.node import FLOAT64
 _SIGNATURE = """\
 __kernel void {name}(
     ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {{
+"""
+
+_TABLES = """\
   __global const {name}_tensor *tensors = (__global const {name}_tensor *)ADDRESS(tensors_at);
   __global const {name}_scalars *scalars = (__global const {name}_scalars *)ADDRESS(scalars_at);
   const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
@@ -28,7 +33,6 @@ _FIND = """\
 _CPU = (
     """\
   volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long workers = get_global_size(0);
   const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
   const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
   long task;
@@ -43,7 +47,6 @@ _CPU = (
     }}
   }}
   if (task == tasks + workers - 1) atomic_xchg(tickets, 0);  /* the last draw of this launch */
-}}
 """
 )
 
@@ -57,9 +60,41 @@ _GPU = (
     + """\
     {name}_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk, shared BUFFERS);
   }}
+"""
+)
+
+# The cache line that holds a kernel's ticket counter, as the argument of its entry point.
+_JOB_FIELDS = ["tickets", "tensors_at", "scalars_at", "last", "workers", "entry"]
+JOB = np.dtype({"names": _JOB_FIELDS, "formats": ["i8"] * len(_JOB_FIELDS), "itemsize": 64})
+
+_ENTRY_POINT = (
+    """\
+__attribute__((used, noinline)) void {name}_entry(__global const long *job) {{
+  const long tickets_at = (long)job, tensors_at = job[1], scalars_at = job[2];
+  const long first = 0, last = job[3], workers = job[4];
+  const uint callers_mode = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(0x9FC0);  /* as the driver would: round to nearest, flush subnormals */
+"""
+    + _TABLES
+    + _CPU
+    + """\
+  __builtin_ia32_ldmxcsr(callers_mode);
+}}
+
+"""
+    + _SIGNATURE
+    + """\
+  __asm__("lea {name}_entry(%%rip), %0" : "=r"(((__global long *)tickets_at)[5]));
+  if (first < 0) {name}_entry((__global long *)tickets_at);  /* never, but the driver keeps it */
 }}
 """
 )
+
+_SCHEDULES = {
+    "cpu": _SIGNATURE + "  const long workers = get_global_size(0);\n" + _TABLES + _CPU + "}}\n",
+    "gpu": "__attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))\n"
+    + (_SIGNATURE + _TABLES + _GPU + "}}\n"),
+}
 
 
 def program_source(kernels: list[Kernel], target: Target) -> str:
@@ -83,11 +118,12 @@ def _kernel_source(kernel: Kernel, prelude: Prelude) -> str:
         f"    __global const {name}_tensor *tensor, __global const {name}_scalars *scalars,\n"
         f"    long chunk{', __local ulong *shared' * gpu} BUFFER_PARAMETERS)"
     )
+    has_entry = kernel.target.entry_points and kernel.target.addressing == "host"
+    schedule = _ENTRY_POINT if has_entry else _SCHEDULES[kernel.target.kind]
     parts = [
         "\n".join(block("typedef struct", columns)) + f" {name}_tensor;",
         "\n".join(block("typedef struct", fields or ["int unused;"])) + f" {name}_scalars;",
         "\n".join(block(signature, ChunkFunction(kernel, prelude).lines())),
-        "__attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))\n" * gpu
-        + (_SIGNATURE + (_GPU if gpu else _CPU)).format(name=name, shared=shared_words(kernel)),
+        schedule.format(name=name, shared=shared_words(kernel)),
     ]
     return "\n\n".join(parts)

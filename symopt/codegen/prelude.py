@@ -112,9 +112,20 @@ INLINE long first_key_from(__global const ulong *keys, long low, long row) {
   return low;
 }
 
+INLINE long end_of_run(__global const ulong *keys, long k) {
+  const long row = KEY_ROW(keys, k++);
+  return k < KEY_COUNT(keys) && KEY_ROW(keys, k) == row ? first_key_from(keys, k + 1, row + 1) : k;
+}
+
 INLINE long start_of_run(__global const ulong *keys, long k) {
   if (k >= KEY_COUNT(keys)) return KEY_COUNT(keys);
-  return k ? first_key_from(keys, k, KEY_ROW(keys, k - 1) + 1) : 0;
+  return k ? end_of_run(keys, k - 1) : 0;
+}
+
+#define KEYS_AHEAD (width <= 32 ? 32 : width <= 64 ? 16 : 8)
+#define PREFETCH_ROW(row, width) prefetch_bytes((size_t)(row), (width) * sizeof *(row))
+INLINE void prefetch_bytes(size_t start, size_t count) {
+  for (size_t line = start & -64; line < start + MIN(count, 512); line += 64) PREFETCH(line);
 }"""
 
 

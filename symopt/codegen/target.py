@@ -19,6 +19,8 @@ class Target:
     buffer_slots: int = 24  # with the other arguments, below the 31 buffers that Metal binds
     group_size: int = 256  # of the GPU schedule; a power of two
     largest_buffer: int | None = None  # in bytes
+    # With host addressing on x86-64: each kernel only reports a function for any thread to call.
+    entry_points: bool = False
 
     @property
     def lanes(self) -> int:

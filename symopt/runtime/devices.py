@@ -3,6 +3,7 @@
 import functools
 import numbers
 import os
+import platform
 import re
 import sys
 import time
@@ -18,6 +19,7 @@ from symopt.runtime.probe import INSTALL_POCL, Verdict, probe
 
 ENVIRONMENT_VARIABLE = "SYMOPT_DEVICE"
 _SECONDS_TO_ANSWER = 5
+_POCL_THAT_LENDS = ((3, 0), (3, 1), (7, 1))
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,13 @@ class Device:
     queue: Any = None  # None for the NumPy evaluator
     threads: int = 1
     calling_thread: Any = None  # a queue that runs small steps without waking other threads
+
+    @property
+    def lends_kernels(self) -> bool:
+        """Whether other threads can call its kernels. A driver that cannot link them aborts."""
+        on_x86 = sys.platform == "linux" and platform.machine() == "x86_64"
+        has_queue = self.calling_thread is not None
+        return on_x86 and has_queue and _pocl_version(self.queue.device) in _POCL_THAT_LENDS
 
     def check_process(self) -> None:
         if self.queue is not None:
@@ -73,8 +82,8 @@ def candidates() -> list[Any]:
 
 def describe(device: Any) -> str:
     pocl = _pocl_version(device)
-    platform = f"PoCL {pocl[0]}.{pocl[1]}" if pocl else device.platform.name.strip()
-    return f"{device.name.strip()} ({platform})"
+    driver_name = f"PoCL {pocl[0]}.{pocl[1]}" if pocl else device.platform.name.strip()
+    return f"{device.name.strip()} ({driver_name})"
 
 
 def kind_of(device: Any) -> str:

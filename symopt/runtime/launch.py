@@ -6,6 +6,7 @@ import functools
 import threading
 import warnings
 from abc import abstractmethod
+from bisect import bisect_left
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
@@ -55,14 +56,13 @@ class OpenCLExecutable(Executable):
         import pyopencl as cl
 
         super().__init__(runtime, step)
-        self._enqueue = cl.enqueue_nd_range_kernel
+        self._enqueue: Any = cl.enqueue_nd_range_kernel
         self._memory = runtime.device.memory
         self._layout = Layout(self.program)
         sizes = self.program.scratch.sizes_at(0)
         self._block, *scratch = self._allocate([self._layout.size, *sizes.values()])
         self._scratch: dict[Region, Block] = dict(zip(sizes, scratch, strict=True))
         self._capacity = 0  # the largest batch that the scratch memory has room for
-        self._stages = {kernel.name: kernel.stage for kernel in self.program.kernels}
         self._readbacks = np.zeros(sizes[READBACKS], np.uint8)
         readback = functools.partial(_readback, self._readbacks, self.program.scratch.readbacks)
         self.tables = Tables(
@@ -146,9 +146,9 @@ class OpenCLExecutable(Executable):
 
     def _run_to_last_exchange(self, queue: Any, launches: list[Launch]) -> list[Launch]:
         """Returns the launches that are left. The ones that it runs write no variable."""
+        stages, done = self._stages(), 0
         for stage, nodes in sorted(self.program.exchanges.items()):
-            due = [each for each in launches if self._stages[each[1].function_name] < stage]
-            launches = launches[len(due) :]
+            due, done = launches[done : bisect_left(stages, stage)], bisect_left(stages, stage)
             try:
                 list(starmap(self._enqueue, due))
             finally:
@@ -160,7 +160,11 @@ class OpenCLExecutable(Executable):
                     self._memory.download(self._folded(node.args[0]), value)
                 for node, value in zip(message, exchange(message, local), strict=True):
                     self._memory.upload(self._folded(node), np.array(value))
-        return launches
+        return launches[done:]
+
+    def _stages(self) -> list[int]:
+        """Of each launch."""
+        return [kernel.stage for kernel in self.program.kernels]
 
     def _folded(self, node: Node) -> Block:
         region, offset = self.program.scratch.locate(Place("folded", node))
@@ -183,9 +187,10 @@ class OpenCLExecutable(Executable):
 
     def _outputs(self) -> list[Any]:
         scalars, outputs = self.tables.scalar_outputs(), []
+        present = self.tables.present.tobytes()
         for position, node in enumerate(self.step.outputs):
             value = scalars.get(position)
-            if not self.tables.present[self._output_needs[position]].all():
+            if not all([present[k] for k in self._output_needs[position]]):
                 value = None
             elif value is None:
                 value = np.empty(shape_at(node.shape, self._batch_size), node.dtype)

@@ -37,6 +37,7 @@ class _Batch:
     """The rows of a kernel's table whose buffers fit in the arguments of one launch."""
 
     launch: Launch
+    stage: int
     numbers: list[int]  # which buffer each slot takes
     bound: list[Any]
 
@@ -100,6 +101,9 @@ class BufferExecutable(OpenCLExecutable):
             self._tensors_changed = False
         return self._step(self._queue, self._launches)
 
+    def _stages(self) -> list[int]:
+        return [batch.stage for batch in self._batches]
+
     def _feed(self, values: list[Any], copies: list[Any]) -> None:
         self._borrowed = None
         inputs = self.step.inputs
@@ -110,7 +114,7 @@ class BufferExecutable(OpenCLExecutable):
                 self._place(Region("keys", node), self._keys(node, value), copies)
             if array is not None:
                 self._place(Region("input", node), array, copies)
-        self.tables.set_present([value is not None for value in checked])
+        self.tables.set_present(bytes([value is not None for value in checked]))
         self._foreign_queues = self._attached_queues | self._queues_of(arrays)
         self._link()
         if all(value is None or is_device_array(value) for value in values) and not copies:
@@ -206,7 +210,7 @@ class BufferExecutable(OpenCLExecutable):
         launch = self._launch_of(self._queue, kernel, self._block.offset, rows, threads)
         for slot in range(len(slots), kernel.target.buffer_slots):
             launch[1].set_arg(_FIRST_BUFFER_ARGUMENT + slot, None)
-        return _Batch(launch, list(slots), [None] * len(slots))
+        return _Batch(launch, kernel.stage, list(slots), [None] * len(slots))
 
 
 def _has_fixed_size(node: Node) -> bool:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterable, Mapping
-from operator import attrgetter
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from symopt.graph.node import INT64
 from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
+from symopt.runtime.addresses import PlainArrays, addresses_of
 from symopt.runtime.feeds import feed_on_host, indices_fit
 from symopt.runtime.keys import NO_KEYS, sorted_keys
 from symopt.runtime.launch import Launch, OpenCLExecutable
@@ -24,29 +24,18 @@ from symopt.runtime.memory import Block, view
 if TYPE_CHECKING:
     from symopt.runtime.runtime import Runtime
 
-# Below this much traffic, waking the driver's threads takes longer than they save.
-_MOST_BYTES_ON_CALLING_THREAD = 4 << 20
 _FLOPS_PER_BYTE = 4
 _MISS_BYTES = 512  # streamed in the time that a row at a random place takes to arrive
 
-_traits = attrgetter("__class__", "shape", "dtype", "flags.c_contiguous")
-_word_at = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__
+# Allocators hand out the same few addresses again and again.
+_MOST_REMEMBERED_WORDS = 1 << 14
 
-
-def addresses_of(arrays: Iterable[Array]) -> list[int]:
-    """Reads the field that NumPy's C API calls `data`: ten times faster than `ctypes.data`."""
-    return [_word_at(id(array) + _DATA_FIELD).value for array in arrays]
-
-
-def _address_of(array: Array) -> int:
-    return _word_at(id(array) + _DATA_FIELD).value
-
-
-_NO_KEYS_ADDRESS = _address_of(NO_KEYS)
+(_NO_KEYS_ADDRESS,) = addresses_of([NO_KEYS])
 
 
 class HostExecutable(OpenCLExecutable):
+    _most_bytes_alone = 4 << 20  # below this, waking the driver's threads costs more than it saves
+
     def __init__(self, runtime: Runtime, step: Step) -> None:
         super().__init__(runtime, step)
         tables, inputs = self.tables, step.inputs
@@ -55,19 +44,21 @@ class HostExecutable(OpenCLExecutable):
             for position, node in enumerate(inputs)
             if Region("keys", node) in tables.regions
         }
+        (self._base,) = _addresses_of_blocks([self._block])
         self._words = tables.memory.view(np.int64)
         self._addresses = np.zeros(len(tables.regions), np.int64)  # by region
         self._is_fed = np.array([r.kind in ("input", "keys") for r in tables.regions], bool)
         self._fed_pointers = tables.pointers(self._is_fed)
         self._fed: list[int] | None = None
-        self._plain: list[Any] = []  # the traits of an array that is used as it is, for each input
+        self._remembered: dict[tuple[int, ...], tuple[bytes, bytes]] = {}
+        self._tensor_tables = tables.memory[self._layout.tensors[0] : self._layout.scalars[0]].data
         self._limits = [
             (position, step.index_limits[node][0])
             for position, node in enumerate(inputs)
             if node in step.index_limits
         ]
         self._sizes = np.zeros(len(inputs), int)
-        self._launches: dict[bool, list[Launch]] = {}
+        self._launches: dict[int, tuple[Any, list[Launch]]] = {}  # by the number of threads
         self._works: dict[int, int] = {}  # by the number of bits in the batch size
         self._resize(0)
         listed = sum(node.attr.duplicates is not None for node in inputs)
@@ -86,16 +77,13 @@ class HostExecutable(OpenCLExecutable):
             return self._run_at(addresses, others)
 
     def _run(self, values: list[Any]) -> list[Any]:
-        try:
-            plain = list(map(_traits, values)) == self._plain
-        except AttributeError:
-            plain = False
-        if plain and all([indices_fit(values[k], limit) for k, limit in self._limits]):
-            return self._run_at(addresses_of(values), {})
+        addresses = self._plain.addresses(values)
+        if addresses is not None and all([indices_fit(values[k], n) for k, n in self._limits]):
+            return self._run_at(addresses, {})
         others = {
             position: value
-            for position, (value, traits) in enumerate(zip(values, self._plain, strict=True))
-            if type(value) is not np.ndarray or _traits(value) != traits or value.dtype == INT64
+            for position, value in enumerate(values)
+            if not self._plain.fits(position, value) or value.dtype == INT64
         }
         arrays = [NO_KEYS if k in others else value for k, value in enumerate(values)]
         return self._run_at(addresses_of(arrays), others)
@@ -109,8 +97,7 @@ class HostExecutable(OpenCLExecutable):
         if addresses != self._fed:
             self._point_at(addresses)
         self.tables.prepare()
-        launches = self._launches_for(listed)
-        return self._step(launches[0][0] if launches else self.runtime.queue, launches)
+        return self._step(*self._launches_for(listed))
 
     def _add_others(
         self, addresses: list[int], others: Mapping[int, Any], alive: list[Array]
@@ -129,33 +116,48 @@ class HostExecutable(OpenCLExecutable):
                 indices, value = value.indices, value.values
                 listed += len(indices)
             alive.append(np.ascontiguousarray(value))
-            addresses[position] = _address_of(alive[-1])
+            (addresses[position],) = addresses_of(alive[-1:])
             if position in self._keys:
                 alive.append(sorted_keys(indices.reshape(-1)))
-                self._addresses[self._keys[position]] = _address_of(alive[-1])
+                (self._addresses[self._keys[position]],) = addresses_of(alive[-1:])
         return listed
 
     def _point_at(self, addresses: list[int]) -> None:
-        self._fed = None
+        self._fed, key = None, tuple(addresses)
+        if key not in self._remembered:
+            self._link(addresses)
+            words = (len(self._remembered) + 1) * len(self._words)
+            if not self._keys and words <= _MOST_REMEMBERED_WORDS:
+                self._remembered[key] = (bytes(self._tensor_tables), self.tables.present.tobytes())
+            else:
+                self._remembered.clear()
+        else:
+            self._tensor_tables[:], present = self._remembered[key]
+            self.tables.set_present(present)
+        self._fed = list(addresses)
+
+    def _link(self, addresses: list[int]) -> None:
         fed = self._addresses[: len(addresses)]
         fed[:] = addresses
         if self._written and self._written.may_overlap(fed, self._sizes):
             for node, address, size in zip(self.step.inputs, addresses, self._sizes, strict=True):
                 memory = (ctypes.c_uint8 * size).from_address(address)
                 self._written.refuse_overlap(node, np.asarray(memory) if address and size else None)
-        self.tables.set_present(fed.astype(bool))
+        self.tables.set_present(fed.astype(bool).tobytes())
         words, regions, _ = self._fed_pointers
         self._words[words] = self._addresses[regions]
-        self._fed = list(addresses)
 
     def _resize(self, batch_size: int) -> None:
         super()._resize(batch_size)
-        self._batch_size, self._fed, self._plain = -1, None, []
-        for position, node in enumerate(self.step.inputs):
-            plain = not node.attr.duplicates and position not in self._keys
-            shape, storage = shape_at(node.shape, batch_size), node.attr.storage
-            self._plain.append((np.ndarray, shape, storage, True) if plain else None)
-            self._sizes[position] = plain * math.prod(shape) * storage.itemsize
+        self._batch_size, self._fed, self._remembered = -1, None, {}
+        wanted = [
+            None
+            if node.attr.duplicates or position in self._keys
+            else (shape_at(node.shape, batch_size), node.attr.storage)
+            for position, node in enumerate(self.step.inputs)
+        ]
+        self._plain = PlainArrays(wanted)
+        self._sizes[:] = [math.prod(each[0]) * each[1].itemsize if each else 0 for each in wanted]
         bits = batch_size.bit_length()
         if bits not in self._works:
             self._works[bits] = self._work_for(0, batch_size)
@@ -168,7 +170,7 @@ class HostExecutable(OpenCLExecutable):
 
     def _follow_store(self) -> None:
         super()._follow_store()
-        self._fed = None
+        self._fed, self._remembered = None, {}
         self._addresses[:] = _addresses_of_blocks(list(map(self._fixed_block, self.tables.regions)))
         words, regions, offsets = self.tables.pointers(~self._is_fed)
         self._words[words] = self._addresses[regions] + offsets
@@ -176,19 +178,21 @@ class HostExecutable(OpenCLExecutable):
     def _table_memory(self) -> Array:
         return view(self._block, (self._block.size,), np.dtype(np.uint8))
 
-    def _launches_for(self, listed: int) -> list[Launch]:
-        small = self._work + listed * self._row_work <= _MOST_BYTES_ON_CALLING_THREAD
-        if small not in self._launches:
-            device = self.runtime.device
-            queue = (small and device.calling_thread) or device.queue
-            (base,) = _addresses_of_blocks([self._block])
-            self._launches[small] = [
-                self._launch_of(
-                    queue, kernel, base, range(len(kernel.bindings)), 1 if small else device.threads
-                )
-                for kernel in self.program.kernels
-            ]
-        return self._launches[small]
+    def _launches_for(self, listed: int) -> tuple[Any, list[Launch]]:
+        """The queue too."""
+        is_small = self._work + listed * self._row_work <= self._most_bytes_alone
+        threads = 1 if is_small else self.runtime.device.threads
+        if threads not in self._launches:
+            self._launches[threads] = self._new_launches(threads)
+        return self._launches[threads]
+
+    def _new_launches(self, threads: int) -> tuple[Any, list[Launch]]:
+        device = self.runtime.device
+        queue = (threads == 1 and device.calling_thread) or device.queue
+        return queue, [
+            self._launch_of(queue, kernel, self._base, range(len(kernel.bindings)), threads)
+            for kernel in self.program.kernels
+        ]
 
 
 def _addresses_of_blocks(blocks: list[Block]) -> list[int]:

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from symopt.runtime.executable import Executable, ReferenceExecutable
 from symopt.runtime.feeds import checked_array, is_device_array, on_host
 from symopt.runtime.on_buffers import BufferExecutable
 from symopt.runtime.on_host import HostExecutable
+from symopt.runtime.on_team import TeamExecutable
 from symopt.runtime.store import Store
 
 
@@ -46,6 +48,7 @@ class Runtime:
         self.device = open_device(device, threads, target)
         self.target = self.device.target
         self.store = Store(graph, self.device.memory)
+        self.team: Callable[..., None] | None = None
         self.lock = threading.RLock()
         self.originals: dict[Node, Array] = {}  # of the weights that `substitute` replaced
         self._substitutions: dict[tuple[Node, ...], Executable] = {}
@@ -54,6 +57,11 @@ class Runtime:
     def queue(self) -> Any:
         """The pyopencl queue on which to make arrays for this runtime."""
         return self.device.queue
+
+    def borrow_threads(self, parallel: Callable[..., None] | None) -> None:
+        """Steps compiled from now on run through this `GOMP_parallel`, if the driver allows."""
+        if parallel is not None and self.device.lends_kernels:
+            self.team, self.target = parallel, replace(self.target, entry_points=True)
 
     def compile(
         self, updates: Node | Iterable[Node], outputs: Node | Iterable[Node] = ()
@@ -65,6 +73,8 @@ class Runtime:
             self.store.ensure(step.variables)
             if self.device.queue is None:
                 return ReferenceExecutable(self, step)
+            if self.team is not None:
+                return TeamExecutable(self, step)
             if self.target.addressing == "host":
                 return HostExecutable(self, step)
             return BufferExecutable(self, step)

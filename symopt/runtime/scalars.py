@@ -30,27 +30,21 @@ class BatchRunner:
     def __init__(self, batch: HostBatch, sources: Sources) -> None:
         self.batch = batch
         self.values: list[Any] = [None] * len(batch.instructions)
-        self._settled: list[tuple[int, Compute]] = []
-        self._moving: list[tuple[int, Compute]] = []
         self.moves: list[bool] = []
+        # Straight-line Python takes half as long as a loop over the instructions.
+        names: dict[str, Any] = {"v": self.values}
+        lines = {False: ["def settle():", " pass"], True: ["def move():", " pass"]}
         leaves = zip(*batch.leaves, strict=True)
         for index, each in enumerate(batch.instructions):
-            if each.op in HOST_LEAVES:
-                compute = _leaf(each, next(leaves), sources)
-            else:
-                compute = _operation(each, self.values)
+            is_leaf = each.op in HOST_LEAVES
+            names[f"f{index}"] = _leaf(each, next(leaves), sources) if is_leaf else _function(each)
             moves = each.op in ("variable", "readback", "call")
             self.moves.append(moves or any(self.moves[arg] for arg in each.args))
-            (self._moving if self.moves[index] else self._settled).append((index, compute))
-
-    def settle(self) -> None:
-        for index, compute in self._settled:
-            self.values[index] = compute()
-
-    def move(self) -> None:
-        values = self.values
-        for index, compute in self._moving:
-            values[index] = compute()
+            arguments = ", ".join(f"v[{arg}]" for arg in each.args)
+            lines[self.moves[index]].append(f" v[{index}] = f{index}({arguments})")
+        exec("\n".join(lines[False] + lines[True]), names)
+        self.settle: Callable[[], None] = names["settle"]
+        self.move: Callable[[], None] = names["move"]
 
 
 def selection(positions: Sequence[int]) -> slice | Array:
@@ -77,6 +71,9 @@ def _leaf(each: HostInstruction, nodes: Sequence[Node], sources: Sources) -> Com
         return lambda: _collapsed(sources.present[given])
     if each.op == "variable":
         scalars, slots = sources.store.scalars, selection([sources.store.slots[n] for n in nodes])
+        if len(nodes) == 1:
+            slot = sources.store.slots[nodes[0]]
+            return lambda: scalars[dtype][slot]
         return lambda: _collapsed(scalars[dtype][slots])
     distinct = {node: k for k, node in enumerate(dict.fromkeys(nodes))}
     spread = np.array([distinct[node] for node in nodes])
@@ -89,17 +86,6 @@ def _leaf(each: HostInstruction, nodes: Sequence[Node], sources: Sources) -> Com
     if len(distinct) == 1:
         return lambda: dtype.type(read()[0])
     return lambda: _collapsed(np.array(read(), dtype)[spread])
-
-
-def _operation(each: HostInstruction, values: list[Any]) -> Compute:
-    function = _function(each)
-    match each.args:
-        case (a,):
-            return lambda: function(values[a])
-        case (a, b):
-            return lambda: function(values[a], values[b])
-    condition, if_true, if_false = each.args
-    return lambda: function(values[condition], values[if_true], values[if_false])
 
 
 def _function(each: HostInstruction) -> Callable[..., Any]:

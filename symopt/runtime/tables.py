@@ -74,7 +74,7 @@ class Tables:
         positions = {node.attr: k for k, node in enumerate(inputs)}
         sources = Sources(store, self.present, positions, self._batch_size, readback)
         self._runners = [BatchRunner(batch, sources) for batch in program.host.batches]
-        self._early = [runner for runner in self._runners if not runner.batch.late]
+        self._early = [runner.move for runner in self._runners if not runner.batch.late]
         self._late = [runner for runner in self._runners if runner.batch.late]
         # (view or column, rows, values, index): column[rows] = values[index]
         self._settled_columns: list[tuple[Array, Any, list[Any], int]] = []
@@ -107,10 +107,11 @@ class Tables:
         )
         return words[chosen[regions]], regions[chosen[regions]], offsets[chosen[regions]]
 
-    def set_present(self, present: list[bool] | Array) -> None:
-        if self.present.tobytes() != bytes(present):
+    def set_present(self, present: bytes) -> None:
+        """One boolean for each input."""
+        if self.present.tobytes() != present:
             self._settled_at = None
-            self.present[:] = present
+            self.present[:] = np.frombuffer(present, bool)
 
     def set_batch_size(self, batch_size: int) -> None:
         self._settled_at = None
@@ -118,22 +119,22 @@ class Tables:
         for row, column, length in self._batched:
             row[column] = length_at(length, batch_size)
 
+    @np.errstate(all="ignore")
     def prepare(self) -> bool:
         """Compute this step's scalars, and return whether any may have changed."""
         revision = Setting.revision
         unsettled = self._settled_at != revision
-        with np.errstate(all="ignore"):
-            if unsettled:
-                self._settled_at = None
-                for runner in self._runners:
-                    runner.settle()
-                for column, rows, values, index in self._settled_columns:
-                    column[rows] = values[index]
-                self._settled_at = revision
-            for runner in self._early:
-                runner.move()
-            for column, rows, values, index in self._moving_columns:
+        if unsettled:
+            self._settled_at = None
+            for runner in self._runners:
+                runner.settle()
+            for column, rows, values, index in self._settled_columns:
                 column[rows] = values[index]
+            self._settled_at = revision
+        for move in self._early:
+            move()
+        for column, rows, values, index in self._moving_columns:
+            column[rows] = values[index]
         return unsettled or bool(self._moving_columns)
 
     def conclude(self) -> list[Commit]:
@@ -148,6 +149,7 @@ class Tables:
         outputs: dict[Any, Array] = {}
         for runner in self._outputs:
             index, members = runner.batch.results[0], runner.batch.members
-            values = np.broadcast_to(runner.values[index], len(members))
-            outputs.update(zip(members, map(np.array, values), strict=True))
+            values = runner.values[index]
+            each = values if isinstance(values, np.ndarray) else [values] * len(members)
+            outputs.update(zip(members, map(np.array, each), strict=True))
         return outputs

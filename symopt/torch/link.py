@@ -23,7 +23,7 @@ from symopt.runtime.on_host import HostExecutable
 from symopt.torch.distributed import default_threads, refuse_tiles, spread_of
 from symopt.torch.groups import GroupLink, core_of
 from symopt.torch.members import Member, names_of, traits
-from symopt.torch.openmp import pause_threads_for
+from symopt.torch.openmp import parallel_region, pause_threads_for
 from symopt.torch.places import Places
 from symopt.torch.state import StateLink
 from symopt.torch.tensors import (
@@ -97,10 +97,8 @@ class Link:
         self._first = owner._first
         varied = () if earlier is None else earlier._groups.varied
         self._groups = GroupLink(owner._rule, owner._first, groups, names, owner._keys(), varied)
-        options = owner._options
-        options = (
-            replace(options, threads=default_threads()) if options.threads is None else options
-        )
+        threads = default_threads() if owner._options.threads is None else owner._options.threads
+        options = replace(owner._options, threads=threads, team=parallel_region())
         self.plan = plan = Plan(self._groups.optimizer, slots, options)
         refuse_tiles(plan, self.params)
         averages, core = Scope.of(self._groups.core, plan.graph).averages, self._groups.core
@@ -189,7 +187,8 @@ class Link:
             rows = sum(each.values.nbytes for each in values if isinstance(each, SparseRows))
             traffic = self._traffic + _PASSES_OVER_A_ROW * rows
             stepped = [p for p, grad in zip(self.params, grads, strict=True) if grad is not None]
-        pause_threads_for(traffic, self.plan.runtime.device.threads)
+        if (runtime := self.plan.runtime).team is None:
+            pause_threads_for(traffic, runtime.device.threads)
 
         state, before = self.state, self.state.clock()
         shown = None if owner._shows_all else grads

@@ -7,18 +7,15 @@ its result are read where they lie, all at once.
 import ctypes
 import functools
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from symopt.runtime.addresses import WORD, words_at
+
 _MANY = 16  # fewer tensors are asked one by one
-_WORD = 8
-# Index k is the word at the address (k + 1) * _WORD. Only `take` is kept, as printing would crash.
-_ALL_MEMORY = {"version": 3, "data": (_WORD, True), "shape": (2**54,), "typestr": "=u8"}
-_read = np.asarray(SimpleNamespace(__array_interface__=_ALL_MEMORY)).take
 
 
 class _Fields(NamedTuple):
@@ -46,7 +43,7 @@ def _fields() -> _Fields | None:
         words = (ctypes.c_uint64 * length).from_address(base)[:]
         if value not in words:
             return None
-        found.append(words.index(value) * _WORD)
+        found.append(words.index(value) * WORD)
     return _Fields(*found)
 
 
@@ -62,13 +59,13 @@ class Places:
             # so those are compared first.
             outer = [id(tensor) + fields.tensor for tensor in tensors]
             inner = [t._cdata + field for t in tensors for field in (fields.storage, fields.offset)]
-            inner += [s._cdata + fields.data + k for s in self._storages for k in (0, _WORD)]
+            inner += [s._cdata + fields.data + k for s in self._storages for k in (0, WORD)]
             for addresses in (outer, inner):
-                indices = np.array(addresses, np.intp) // _WORD - 1
-                self._readings.append((indices, _read(indices).tobytes()))
+                places = np.array(addresses, np.int64)
+                self._readings.append((places, words_at(places).tobytes()))
 
     def hold(self) -> bool:
         if not self._readings:
             return [tensor.data_ptr() for tensor in self._tensors] == self._addresses
         (outer, outer_words), (inner, inner_words) = self._readings
-        return _read(outer).tobytes() == outer_words and _read(inner).tobytes() == inner_words
+        return words_at(outer).tobytes() == outer_words and words_at(inner).tobytes() == inner_words

@@ -143,11 +143,11 @@ INLINE void update_0_chunk(
 
 __kernel void update_0(
     ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
+  const long workers = get_global_size(0);
   __global const update_0_tensor *tensors = (__global const update_0_tensor *)ADDRESS(tensors_at);
   __global const update_0_scalars *scalars = (__global const update_0_scalars *)ADDRESS(scalars_at);
   const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
   volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long workers = get_global_size(0);
   const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
   const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
   long task;

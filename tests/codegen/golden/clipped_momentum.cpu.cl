@@ -125,11 +125,11 @@ INLINE void reduce_0_chunk(
 
 __kernel void reduce_0(
     ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
+  const long workers = get_global_size(0);
   __global const reduce_0_tensor *tensors = (__global const reduce_0_tensor *)ADDRESS(tensors_at);
   __global const reduce_0_scalars *scalars = (__global const reduce_0_scalars *)ADDRESS(scalars_at);
   const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
   volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long workers = get_global_size(0);
   const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
   const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
   long task;
@@ -179,11 +179,11 @@ INLINE void fold_1_chunk(
 
 __kernel void fold_1(
     ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
+  const long workers = get_global_size(0);
   __global const fold_1_tensor *tensors = (__global const fold_1_tensor *)ADDRESS(tensors_at);
   __global const fold_1_scalars *scalars = (__global const fold_1_scalars *)ADDRESS(scalars_at);
   const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
   volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long workers = get_global_size(0);
   const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
   const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
   long task;
@@ -264,11 +264,11 @@ INLINE void update_2_chunk(
 
 __kernel void update_2(
     ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
+  const long workers = get_global_size(0);
   __global const update_2_tensor *tensors = (__global const update_2_tensor *)ADDRESS(tensors_at);
   __global const update_2_scalars *scalars = (__global const update_2_scalars *)ADDRESS(scalars_at);
   const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
   volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long workers = get_global_size(0);
   const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
   const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
   long task;

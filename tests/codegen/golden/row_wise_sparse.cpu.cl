@@ -65,9 +65,20 @@ INLINE long first_key_from(__global const ulong *keys, long low, long row) {
   return low;
 }
 
+INLINE long end_of_run(__global const ulong *keys, long k) {
+  const long row = KEY_ROW(keys, k++);
+  return k < KEY_COUNT(keys) && KEY_ROW(keys, k) == row ? first_key_from(keys, k + 1, row + 1) : k;
+}
+
 INLINE long start_of_run(__global const ulong *keys, long k) {
   if (k >= KEY_COUNT(keys)) return KEY_COUNT(keys);
-  return k ? first_key_from(keys, k, KEY_ROW(keys, k - 1) + 1) : 0;
+  return k ? end_of_run(keys, k - 1) : 0;
+}
+
+#define KEYS_AHEAD (width <= 32 ? 32 : width <= 64 ? 16 : 8)
+#define PREFETCH_ROW(row, width) prefetch_bytes((size_t)(row), (width) * sizeof *(row))
+INLINE void prefetch_bytes(size_t start, size_t count) {
+  for (size_t line = start & -64; line < start + MIN(count, 512); line += 64) PREFETCH(line);
 }
 
 #ifdef NATIVE
@@ -86,10 +97,20 @@ INLINE float16 load_float16(__global const float *p, int n) {
   return x;
 }
 
-INLINE float16 merge_float32_16(__global const float *values, long width, int n,
-    __global const ulong *keys, long first, long last) {
+INLINE void sum_repeats_float32_16(float16 *sum, __global const float *values,
+    long width, __global const ulong *keys, long first, long last) {
+  for (long k = first; k < last; ++k) {
+    if (k + KEYS_AHEAD < last)
+      PREFETCH_ROW(values + KEY_POSITION(keys, k + KEYS_AHEAD) * width, width);
+    SWEEP(0, width, 16, 16, 1)
+      sum[(ulong)i / 16] = (k == first ? (float16)0 : sum[(ulong)i / 16]) + load_float16(values + KEY_POSITION(keys, k) * width + i, n);
+  }
+}
+
+INLINE float16 merge_float32_16(__global const float *values, int n,
+    long width, __global const ulong *keys, long first, long last) {
   float16 sum = 0;
-  for (long k = first; k < last; ++k) sum += load_float16(values + KEY_POSITION(keys, k) * width, n);
+  for (long k = first, i = 0; k < last; ++k) sum += load_float16(values + KEY_POSITION(keys, k) * width + i, n);
   return sum;
 }
 
@@ -163,26 +184,26 @@ INLINE void update_0_chunk(
   const long length = MAX((KEY_COUNT(keys_at) + 63) / 64, tensor->chunk);
   const long begin = start_of_run(keys_at, chunk * length);
   const long end = present_0 ? start_of_run(keys_at, (chunk + 1) * length) : begin;
-  for (long k = begin, next; k < end; k = next) {
+  for (long k = begin, next, ahead = k; k < end; k = next) {
     const int live = 1;
     const long row = live ? KEY_ROW(keys_at, k) : 0;
-    const long keys_at_first = k, keys_at_last = first_key_from(keys_at, k + 1, row + 1);
-    if (k + 16 < end) {
-      const long later = KEY_ROW(keys_at, k + 16);
-      for (long j = 0; j < MIN(width, 128); j += 16) PREFETCH(weight_at + later * width + j);
-      PREFETCH(weight_at + later * width + width - 1);
-      for (long j = 0; j < MIN(width, 128); j += 16) PREFETCH(sum_at + later * width + j);
-      PREFETCH(sum_at + later * width + width - 1);
-      for (long j = 0; j < MIN(width, 128); j += 16) PREFETCH(grad_at + KEY_POSITION(keys_at, k + 16) * width + j);
-      PREFETCH(grad_at + KEY_POSITION(keys_at, k + 16) * width + width - 1);
+    const long keys_at_first = k, keys_at_last = end_of_run(keys_at, k);
+    for (ahead = MAX(ahead, keys_at_last); ahead < MIN(keys_at_last + KEYS_AHEAD, end); ++ahead) {
+      const long later = KEY_ROW(keys_at, ahead);
+      PREFETCH_ROW(weight_at + later * width, width);
+      PREFETCH_ROW(sum_at + later * width, width);
+      PREFETCH_ROW(grad_at + KEY_POSITION(keys_at, ahead) * width, width);
     }
     next = keys_at_last;
     const int listed_1 = keys_at_first < keys_at_last;
+    float16 grad_at_sum[256];
+    const int grad_at_summed = keys_at_last - keys_at_first > 1 && width <= 4096;
+    if (grad_at_summed) sum_repeats_float32_16(grad_at_sum, grad_at, width, keys_at, keys_at_first, keys_at_last);
     const long row_begin = row * width, row_end = row * width + width;
     SWEEP(row_begin, row_end, 16, 16, 1) {
       const float16 weight_2 = load_float16(weight_at + i, n);
       const float16 sum_3 = load_float16(sum_at + i, n);
-      const float16 grad_5 = merge_float32_16(grad_at + (i - row * width), width, n, keys_at, keys_at_first, keys_at_last);
+      const float16 grad_5 = grad_at_summed ? grad_at_sum[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
       const float16 v_8 = grad_5 + (weight_decay_6 * weight_2);
       const float16 decayed_9 = v_4 ? v_8 : grad_5;
       const float16 v_13 = sum_3 + ((decayed_9 * decayed_9) / v_11);
@@ -198,11 +219,11 @@ INLINE void update_0_chunk(
 
 __kernel void update_0(
     ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
+  const long workers = get_global_size(0);
   __global const update_0_tensor *tensors = (__global const update_0_tensor *)ADDRESS(tensors_at);
   __global const update_0_scalars *scalars = (__global const update_0_scalars *)ADDRESS(scalars_at);
   const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
   volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long workers = get_global_size(0);
   const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
   const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
   long task;
@@ -258,26 +279,27 @@ INLINE void update_1_chunk(
   const long length = MAX((KEY_COUNT(keys_at) + 63) / 64, tensor->chunk);
   const long begin = start_of_run(keys_at, chunk * length);
   const long end = present_0 ? start_of_run(keys_at, (chunk + 1) * length) : begin;
-  for (long k = begin, next; k < end; k = next) {
+  for (long k = begin, next, ahead = k; k < end; k = next) {
     const int live = 1;
     const long row = live ? KEY_ROW(keys_at, k) : 0;
-    const long keys_at_first = k, keys_at_last = first_key_from(keys_at, k + 1, row + 1);
-    if (k + 16 < end) {
-      const long later = KEY_ROW(keys_at, k + 16);
-      for (long j = 0; j < MIN(width, 128); j += 16) PREFETCH(weight_at + later * width + j);
-      PREFETCH(weight_at + later * width + width - 1);
+    const long keys_at_first = k, keys_at_last = end_of_run(keys_at, k);
+    for (ahead = MAX(ahead, keys_at_last); ahead < MIN(keys_at_last + KEYS_AHEAD, end); ++ahead) {
+      const long later = KEY_ROW(keys_at, ahead);
+      PREFETCH_ROW(weight_at + later * width, width);
       PREFETCH(sum_at + later);
-      for (long j = 0; j < MIN(width, 128); j += 16) PREFETCH(grad_at + KEY_POSITION(keys_at, k + 16) * width + j);
-      PREFETCH(grad_at + KEY_POSITION(keys_at, k + 16) * width + width - 1);
+      PREFETCH_ROW(grad_at + KEY_POSITION(keys_at, ahead) * width, width);
     }
     next = keys_at_last;
     const int listed_1 = keys_at_first < keys_at_last;
     const float sum_3 = live ? sum_at[row] : (float)0;
+    float16 grad_at_sum[256];
+    const int grad_at_summed = keys_at_last - keys_at_first > 1 && width <= 4096;
+    if (grad_at_summed) sum_repeats_float32_16(grad_at_sum, grad_at, width, keys_at, keys_at_first, keys_at_last);
     const long row_begin = row * width, row_end = row * width + width;
     float16 row_part11 = 0.0f;
     SWEEP(row_begin, row_end, 16, 16, 1) {
       const float16 weight_2 = load_float16(weight_at + i, n);
-      const float16 grad_5 = merge_float32_16(grad_at + (i - row * width), width, n, keys_at, keys_at_first, keys_at_last);
+      const float16 grad_5 = grad_at_summed ? grad_at_sum[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
       const float16 v_8 = grad_5 + (weight_decay_6 * weight_2);
       const float16 decayed_9 = v_4 ? v_8 : grad_5;
       const float16 v_10 = decayed_9 * decayed_9;
@@ -290,7 +312,7 @@ INLINE void update_1_chunk(
     const float row_rate_22 = v_16 ? 0.0f : v_21;
     SWEEP(row_begin, row_end, 16, 16, 1) {
       const float16 weight_2 = load_float16(weight_at + i, n);
-      const float16 grad_5 = merge_float32_16(grad_at + (i - row * width), width, n, keys_at, keys_at_first, keys_at_last);
+      const float16 grad_5 = grad_at_summed ? grad_at_sum[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
       const float16 v_8 = grad_5 + (weight_decay_6 * weight_2);
       const float16 decayed_9 = v_4 ? v_8 : grad_5;
       const float16 v_24 = weight_2 - (row_rate_22 * decayed_9);
@@ -302,11 +324,11 @@ INLINE void update_1_chunk(
 
 __kernel void update_1(
     ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
+  const long workers = get_global_size(0);
   __global const update_1_tensor *tensors = (__global const update_1_tensor *)ADDRESS(tensors_at);
   __global const update_1_scalars *scalars = (__global const update_1_scalars *)ADDRESS(scalars_at);
   const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
   volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long workers = get_global_size(0);
   const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
   const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
   long task;

@@ -67,9 +67,20 @@ INLINE long first_key_from(__global const ulong *keys, long low, long row) {
   return low;
 }
 
+INLINE long end_of_run(__global const ulong *keys, long k) {
+  const long row = KEY_ROW(keys, k++);
+  return k < KEY_COUNT(keys) && KEY_ROW(keys, k) == row ? first_key_from(keys, k + 1, row + 1) : k;
+}
+
 INLINE long start_of_run(__global const ulong *keys, long k) {
   if (k >= KEY_COUNT(keys)) return KEY_COUNT(keys);
-  return k ? first_key_from(keys, k, KEY_ROW(keys, k - 1) + 1) : 0;
+  return k ? end_of_run(keys, k - 1) : 0;
+}
+
+#define KEYS_AHEAD (width <= 32 ? 32 : width <= 64 ? 16 : 8)
+#define PREFETCH_ROW(row, width) prefetch_bytes((size_t)(row), (width) * sizeof *(row))
+INLINE void prefetch_bytes(size_t start, size_t count) {
+  for (size_t line = start & -64; line < start + MIN(count, 512); line += 64) PREFETCH(line);
 }
 
 #define LOAD_float4(p) (*(__global const float4 *)(p))
@@ -82,10 +93,10 @@ INLINE float4 load_float4(__global const float *p, int n) {
   return x;
 }
 
-INLINE float4 merge_float32_4(__global const float *values, long width, int n,
-    __global const ulong *keys, long first, long last) {
+INLINE float4 merge_float32_4(__global const float *values, int n,
+    long width, __global const ulong *keys, long first, long last) {
   float4 sum = 0;
-  for (long k = first; k < last; ++k) sum += load_float4(values + KEY_POSITION(keys, k) * width, n);
+  for (long k = first, i = 0; k < last; ++k) sum += load_float4(values + KEY_POSITION(keys, k) * width + i, n);
   return sum;
 }
 
@@ -177,14 +188,14 @@ INLINE void update_0_chunk(
     const long k = at + get_local_id(0) / team;
     const int live = k < end && (k == begin || KEY_ROW(keys_at, k) != KEY_ROW(keys_at, k - 1));
     const long row = live ? KEY_ROW(keys_at, k) : 0;
-    const long keys_at_first = k, keys_at_last = live ? first_key_from(keys_at, k + 1, row + 1) : k;
+    const long keys_at_first = k, keys_at_last = live ? end_of_run(keys_at, k) : k;
     const int listed_1 = keys_at_first < keys_at_last;
     const int active = live;
     const long row_begin = row * width, row_end = row * width + (active ? width : 0);
     SWEEP(row_begin + member * 4, row_end, 4, team * 4, aligned) {
       const float4 weight_2 = load_float4(weight_at + i, n);
       const float4 sum_3 = load_float4(sum_at + i, n);
-      const float4 grad_5 = merge_float32_4(grad_at + (i - row * width), width, n, keys_at, keys_at_first, keys_at_last);
+      const float4 grad_5 = merge_float32_4(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
       const float4 v_8 = grad_5 + (weight_decay_6 * weight_2);
       const float4 decayed_9 = v_4 ? v_8 : grad_5;
       const float4 v_13 = sum_3 + ((decayed_9 * decayed_9) / v_11);
@@ -261,7 +272,7 @@ INLINE void update_1_chunk(
     const long k = at + get_local_id(0) / team;
     const int live = k < end && (k == begin || KEY_ROW(keys_at, k) != KEY_ROW(keys_at, k - 1));
     const long row = live ? KEY_ROW(keys_at, k) : 0;
-    const long keys_at_first = k, keys_at_last = live ? first_key_from(keys_at, k + 1, row + 1) : k;
+    const long keys_at_first = k, keys_at_last = live ? end_of_run(keys_at, k) : k;
     const int listed_1 = keys_at_first < keys_at_last;
     const float sum_3 = live ? sum_at[row] : (float)0;
     const int active = live;
@@ -269,7 +280,7 @@ INLINE void update_1_chunk(
     float4 row_part11 = 0.0f;
     SWEEP(row_begin + member * 4, row_end, 4, team * 4, aligned) {
       const float4 weight_2 = load_float4(weight_at + i, n);
-      const float4 grad_5 = merge_float32_4(grad_at + (i - row * width), width, n, keys_at, keys_at_first, keys_at_last);
+      const float4 grad_5 = merge_float32_4(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
       const float4 v_8 = grad_5 + (weight_decay_6 * weight_2);
       const float4 decayed_9 = v_4 ? v_8 : grad_5;
       const float4 v_10 = decayed_9 * decayed_9;
@@ -282,7 +293,7 @@ INLINE void update_1_chunk(
     const float row_rate_22 = v_16 ? 0.0f : v_21;
     SWEEP(row_begin + member * 4, row_end, 4, team * 4, aligned) {
       const float4 weight_2 = load_float4(weight_at + i, n);
-      const float4 grad_5 = merge_float32_4(grad_at + (i - row * width), width, n, keys_at, keys_at_first, keys_at_last);
+      const float4 grad_5 = merge_float32_4(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
       const float4 v_8 = grad_5 + (weight_decay_6 * weight_2);
       const float4 decayed_9 = v_4 ? v_8 : grad_5;
       const float4 v_24 = weight_2 - (row_rate_22 * decayed_9);

@@ -1,0 +1,44 @@
+"""Many arrays are checked at once, by reading NumPy's own fields."""
+
+import numpy as np
+import pytest
+
+from symopt.runtime.addresses import PlainArrays
+
+SHAPES = [(), (3,), (2, 3), (0, 4), (1, 2, 3)] * 8
+
+
+def arrays():
+    return [np.zeros(shape, np.float32) for shape in SHAPES]
+
+
+@pytest.fixture
+def plain():
+    return PlainArrays([(shape, np.dtype(np.float32)) for shape in SHAPES])
+
+
+def test_addresses_are_numpys(plain):
+    given = arrays()
+    assert plain.addresses(given) == [array.ctypes.data for array in given]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        None,
+        1.5,
+        np.zeros((3, 2), np.float32),
+        np.zeros((3, 2), np.float32).T,
+        np.zeros(6, np.float32),
+        np.zeros((2, 3), np.int32),
+        np.zeros((2, 3), ">f4"),
+        np.ma.zeros((2, 3), np.float32),
+    ],
+    ids=repr,
+)
+def test_one_value_that_differs_is_noticed(plain, other):
+    given = arrays()
+    given[17] = other
+    assert plain.addresses(given) is None
+    assert not plain.fits(17, other)
+    assert plain.fits(12, given[12])
