@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from symopt.binding.plan import Options
 from symopt.binding.sums import Accumulator, summands
 from symopt.codegen.program import Program
 from symopt.codegen.target import Target
-from symopt.errors import InputError, SettingError, StructureError
+from symopt.errors import InputError, StructureError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
 from symopt.graph.tensor import Array
-from symopt.optimizers.base import Optimizer
+from symopt.optimizers.base import Optimizer, require_optimizer
 from symopt.runtime.checkpoint import PathLike
 from symopt.runtime.feeds import checked_feed
 from symopt.runtime.runtime import Runtime
@@ -29,8 +29,7 @@ class Stepper:
     """What `bind` returns."""
 
     def __init__(self, optimizer: Optimizer, params: Tensors, options: Options) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise SettingError(f"bind takes an optimizer such as so.Adam(), not {optimizer!r}.")
+        require_optimizer("The first argument of bind", optimizer)
         self._bound = Bound(optimizer, params, options)
         one_for_each(self._bound.names, dict.fromkeys(options.named_tables()))
         self._accumulator = Accumulator(self._bound.options)
@@ -143,6 +142,9 @@ class Stepper:
     def restore(self) -> None:
         with self._lock:
             self.runtime.restore()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A stepper cannot be pickled or copied: use its save and load.")
 
     def _refuse_midway(self, action: str) -> None:
         if self._accumulator.count:

@@ -19,7 +19,10 @@ FLOATS = (FLOAT32, FLOAT64, BFLOAT16, FLOAT16)
 def named_arrays(params: Any) -> dict[str, Any]:
     """A dict's arrays are named by their keys, and a list's by their positions."""
     if not isinstance(params, Mapping | Sequence) or isinstance(params, str):
-        raise InputError(f"bind takes a list or a dict of arrays, not {type(params).__name__}.")
+        raise InputError(
+            f"bind takes a list or a dict of arrays, such as [w] or {{'w': w}}, not "
+            f"{type(params).__name__}. For a torch model, use symopt.torch."
+        )
     named: dict[str, Any] = {}
     for key, array in params.items() if isinstance(params, Mapping) else enumerate(params):
         name = str(key)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from symopt.errors import GraphError
+from symopt.errors import GraphError, SettingError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.graph.storage import ROUNDINGS, STATE_DTYPES
 from symopt.optimizers.component import Component
-from symopt.optimizers.declarations import Hyper, Option, tensor_name
-from symopt.optimizers.groups import Group, Groups
+from symopt.optimizers.declarations import DTypeOption, Hyper, Option, tensor_name
+from symopt.optimizers.groups import Group, Groups, Weights
 from symopt.optimizers.pipeline import build_updates
 from symopt.optimizers.scope import Hypers, Scope, active_scope
 
@@ -33,6 +33,26 @@ class Updates(list[Node]):
 
 def _looked_up(variables: Variables, graph: Graph) -> list[Node]:
     return list(map(graph.lookup, [variables] if isinstance(variables, Node | str) else variables))
+
+
+def _holds_tensors(value: object) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(getattr(item, "shape", ()) or isinstance(item, Mapping) for item in value)
+    return isinstance(value, Iterator)
+
+
+def require_optimizer(label: str, value: object) -> None:
+    if isinstance(value, Optimizer):
+        return
+    if isinstance(value, type) and issubclass(value, Optimizer):
+        given = f"the class itself: call it, as in {value.__name__}()"
+    elif isinstance(value, str):
+        given = f"{value!r}: so.create makes one by name"
+    else:
+        given = f"of type {type(value).__name__}"
+    raise SettingError(f"{label} must be an optimizer such as so.Adam(), but is {given}.")
 
 
 def _in_pipeline(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,7 +93,7 @@ class Optimizer(Component):
     lr = Hyper()
     maximize = Option(False)
     step_variable = Option(None, parse=tensor_name, per_weight=False)
-    state_dtype = Option("float32", choices=STATE_DTYPES)
+    state_dtype = DTypeOption("float32", choices=STATE_DTYPES)
     rounding = Option("stochastic", choices=ROUNDINGS)
     seed = Option(0, within="[0, 4294967295]")
 
@@ -82,6 +102,14 @@ class Optimizer(Component):
         if "make_multiple" in vars(cls) and "joint" not in vars(cls):
             cls.joint = True
         _wrap_methods(cls)
+
+    def _check_positional(self, args: tuple[Any, ...]) -> None:
+        if args and _holds_tensors(args[0]):  # as torch.optim's classes are called
+            raise SettingError(
+                f"so.{type(self).__name__} is only the rule, and takes no parameters. Give both to "
+                "so.bind(rule, arrays) or symopt.torch.Optimizer(parameters, rule), or use a class "
+                "of symopt.torch."
+            )
 
     @classmethod
     def _is_positional(cls, name: str) -> bool:
@@ -127,9 +155,10 @@ class Optimizer(Component):
         """What `configure` has returned, oldest first."""
         return Groups(self)
 
-    def configure(self, weights: Variables, /, **values: Any) -> Group:
-        """Give some weights, by node or name, values of their own. Later calls take precedence.
+    def configure(self, weights: Weights, /, **values: Any) -> Group:
+        """Give some weights values of their own. Later calls take precedence.
 
+        Each is a node, a name, or a position in the list that `so.bind` was given.
         `values` are the optimizer's hyperparameters and options, and `lr_mult`, `decay_mult`,
         `frozen`, `regularizer`, `constraint` and `transforms`.
         """

@@ -95,5 +95,10 @@ def chain(*stages: Component) -> Chain:
 def _flatten(stages: Iterable[object]) -> Iterator[Component]:
     for stage in stages:
         if not isinstance(stage, Component):
-            raise SettingError(f"A chain holds optimizers and transforms, but was given {stage!r}.")
+            given = f"{stage!r:.80}"
+            if isinstance(stage, type):
+                given = f"the class {stage.__name__}: call it to make one"
+            elif isinstance(stage, list | tuple):
+                given = "a list: pass each stage by itself, as in so.chain(*stages)"
+            raise SettingError(f"A chain holds optimizers and transforms, but was given {given}.")
         yield from stage.stages if isinstance(stage, Chain) else [stage]

@@ -40,6 +40,7 @@ class Component:
         cls.__signature__ = None if has_own_constructor else cls._signature(declared)
 
     def __init__(self, *args: Any, **values: Any) -> None:
+        self._check_positional(args)
         for name in values:
             self.declaration(name)
         try:
@@ -52,6 +53,9 @@ class Component:
         owner = type(self).__name__
         vars(self)["settings"] = {name: Setting(f"{owner}.{name}", None) for name in self.declared}
         self.set(**bound.arguments)
+
+    def _check_positional(self, args: tuple[Any, ...]) -> None:
+        """Raise for arguments that are a known mistake, before they are matched to names."""
 
     @classmethod
     def _is_positional(cls, name: str) -> bool:

@@ -209,7 +209,7 @@ class _Reader:
     def load(self, component: Component, config: Mapping[str, Any]) -> None:
         name = type(component).__name__
         if _plain(_class_of(config).__name__) != _plain(name):
-            raise SettingError(f"The config is that of a {config['type']}, not of a {name}.")
+            raise SettingError(f"The config is for {config['type']}, not for {name}.")
         if isinstance(component, Chain):
             stages = self._stages(config)
             if len(stages) != len(component.stages):
@@ -220,7 +220,7 @@ class _Reader:
                 self.load(stage, stage_config)
             return
         if not self._same_definition(component, config):
-            raise SettingError(f"The config is that of a {name} with other equations.")
+            raise SettingError(f"The config is for {name} with other equations.")
         if isinstance(config.get("shared"), int):
             self._shared[config["shared"]] = component
         values = component.parsed(self.values(_settings(config), component.values()))

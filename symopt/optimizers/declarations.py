@@ -158,13 +158,24 @@ class Option(Declaration):
         return type(self.default)(self._interval.check(label, number))
 
 
+class DTypeOption(Option):
+    """Its choices are names, for which the dtypes of NumPy and torch may stand."""
+
+    def parse(self, label: str, value: Any) -> Any:
+        if isinstance(value, type) and issubclass(value, np.generic):
+            value = value.__name__
+        elif isinstance(value, np.dtype) or type(value).__module__ == "torch":
+            value = str(value).removeprefix("torch.")
+        return super().parse(label, value)
+
+
 def tensor_name(label: str, value: object) -> str | None:
     """Tensors are kept by name, which outlives a graph."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, Node) and not value.name.startswith("<"):
         return value.name
-    raise SettingError(f"{label} must be a variable or input, or its name, but is {value!r}.")
+    raise SettingError(f"{label} must be a variable or input, or its name, but is {value!r:.80}.")
 
 
 def _spelling(value: object) -> object:

@@ -13,6 +13,8 @@ from symopt.optimizers.component import Component
 from symopt.optimizers.declarations import NON_NEGATIVE, Declaration, Hyper, Option, tensor_name
 from symopt.optimizers.transform import Constraint, Regularizer, Transform
 
+Weights = Node | str | int | Iterable[Node | str | int]
+
 
 def _one(kind: type[Transform], label: str, value: object) -> Transform | None:
     if value is None or isinstance(value, kind):
@@ -96,10 +98,13 @@ class Group:
     _groups: Groups
     _label: str
 
-    def __init__(self, groups: Groups, weights: Node | str | Iterable[Node | str]) -> None:
+    def __init__(self, groups: Groups, weights: Weights) -> None:
         single = isinstance(weights, Node | str) or not isinstance(weights, Iterable)
         given: Any = [weights] if single else weights
-        names = [tensor_name("A weight to configure", weight) for weight in given]
+        names = [
+            str(weight) if type(weight) is int else tensor_name("A weight to configure", weight)
+            for weight in given
+        ]
         if None in names:
             raise SettingError("A weight to configure must be a variable or its name, not None.")
         names = list(dict.fromkeys(names))

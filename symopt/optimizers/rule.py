@@ -54,14 +54,14 @@ class Rule(Optimizer):
         from symopt.symbolic.formula import Formula
         from symopt.symbolic.kinds import cancelling, infer_kind
 
-        hyper = dict(hyper or {})
+        state, hyper = _first_values("state", state), _first_values("hyper", hyper)
         inherited = {name: value for name, value in type(self).declared.items() if name != "lr"}
         self._declare({**declare_symbols(hyper, inherited), **inherited})
         self._weight, self._grad, self._count, self._hyper = weight, grad, count, tuple(hyper)
         self._steps = [(target, Formula(value)) for target, value in _pairs(steps)]
         self._state = {
             symbol: given if isinstance(given, State) else State(given)
-            for symbol, given in (state or {}).items()
+            for symbol, given in state.items()
         }
         self._initial = {symbol: Formula(given.initial) for symbol, given in self._state.items()}
         self._check_symbols()
@@ -163,6 +163,15 @@ class Rule(Optimizer):
         initial = state.initial if isinstance(state.initial, float) else math.nan
         kind = state.kind or "exact"
         return graph.state(self, weight, symbol.name, per=state.per, kind=kind, initial=initial)
+
+
+def _first_values(label: str, given: Any) -> dict[Any, Any]:
+    try:
+        return {} if given is None else dict(given)
+    except (TypeError, ValueError):
+        raise SettingError(
+            f"`{label}` maps symbols to their first values, as in {{m: 0}}, but is {given!r:.80}."
+        ) from None
 
 
 def _pairs(steps: Any) -> list[tuple[Any, Any]]:

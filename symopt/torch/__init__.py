@@ -1,5 +1,8 @@
 """Drop-in replacements for torch.optim's classes, and `Optimizer` for any symopt rule."""
 
+from typing import TYPE_CHECKING
+
+from symopt import optimizers as _rules
 from symopt.torch.dropins import (
     ASGD,
     SGD,
@@ -31,3 +34,11 @@ __all__ = [
     "Rprop",
     "SparseAdam",
 ]
+
+if not TYPE_CHECKING:  # so that type checkers still see misspelt names
+
+    def __getattr__(name):
+        rule, advice = getattr(_rules, name, None), ""
+        if isinstance(rule, type) and issubclass(rule, _rules.Optimizer):
+            advice = f" Use symopt.torch.Optimizer(parameters, symopt.{name}(...))."
+        raise AttributeError(f"module 'symopt.torch' has no attribute {name!r}.{advice}")

@@ -8,9 +8,12 @@ import torch
 
 from symopt import optimizers as rules
 from symopt.binding.plan import Options
+from symopt.errors import SettingError
+from symopt.optimizers.schedules import is_sympy
 from symopt.torch.base import Compiled
 from symopt.torch.groups import ParamGroup
 from symopt.torch.link import Link, Masks
+from symopt.torch.tensors import device_name
 
 _STORAGE = ("state_dtype", "rounding", "seed")
 _ADDED = (*_STORAGE, "device", "threads")
@@ -42,9 +45,15 @@ class DropIn(Compiled):
             cls.__init__ = __init__  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        rate = args[1] if len(args) > 1 else kwargs.get("lr")
+        if callable(rate) or is_sympy(rate):
+            raise SettingError(
+                f"symopt.torch.{type(self).__name__} takes a number as lr, as torch's class does. "
+                "Use a torch scheduler, or a rule with a schedule in symopt.torch.Optimizer."
+            )
         added = {name: kwargs.pop(name, None) for name in _ADDED}
         self._rule = type(self)._make_rule()
-        self._options = Options(added["device"], added["threads"])
+        self._options = Options(device_name(added["device"]), added["threads"])
         self.report = {}
         storage = self._rule.parsed({k: added[k] for k in _STORAGE if added[k] is not None})
         super().__init__(*args, **kwargs)

@@ -9,7 +9,6 @@ from torch.optim.optimizer import ParamsT
 from symopt.binding.plan import Options
 from symopt.codegen.program import Program
 from symopt.codegen.target import Target
-from symopt.errors import SettingError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.optimizers import base
@@ -17,6 +16,7 @@ from symopt.torch.base import _NO_MASKS, Compiled
 from symopt.torch.distributed import AllGather, enclosing_zero
 from symopt.torch.groups import core_of
 from symopt.torch.link import Link, Masks
+from symopt.torch.tensors import device_name
 
 
 class Optimizer(Compiled):
@@ -42,11 +42,12 @@ class Optimizer(Compiled):
         report: str | Iterable[str] = (),
         **values: Any,
     ) -> None:
-        if not isinstance(rule, base.Optimizer):
-            raise SettingError(f"The rule must be an optimizer such as so.Adam(), not {rule!r}.")
+        base.require_optimizer("The second argument, `rule`,", rule)
         core = core_of(rule)
         self._rule = rule
-        self._options = Options.checked(device, threads, target, report, duplicates, unlisted)
+        self._options = Options.checked(
+            device_name(device), threads, target, report, duplicates, unlisted
+        )
         self._inherited = core.values()
         self.report = {}
         defaults = {k: v for k, v in self._inherited.items() if k in self._keys()}

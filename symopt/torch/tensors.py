@@ -121,3 +121,8 @@ def guard_for(tensors: Sequence[Tensor]) -> Any:
     sizes: Any = [list(tensor.shape) for tensor in tensors]
     strides: Any = [list(tensor.stride()) for tensor in tensors]
     return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def device_name(device: object) -> object:
+    """A `torch.device` stands for its kind. Anything else is left for the runtime to judge."""
+    return device.type if isinstance(device, torch.device) else device

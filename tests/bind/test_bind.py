@@ -348,3 +348,16 @@ def test_ctrl_c_leaves_a_whole_step_or_none():
             while True:
                 stepper.step(grads)
         assert all((w == -stepper.read("sgd/global_step")).all() for w in weights)
+
+
+def test_the_weights_of_a_list_are_configured_by_position():
+    params, optimizer = [np.zeros(1), np.zeros(1), np.zeros(1)], so.SGD(1.0)
+    optimizer.configure(0, lr_mult=2)
+    optimizer.configure([2], frozen=True)
+    so.bind(optimizer, params, device="numpy").step([np.ones(1)] * 3)
+    assert_array_equal(params, [[-2], [-1], [0]])
+
+
+def test_copying_a_stepper_points_to_checkpoints():
+    with pytest.raises(TypeError, match="save and load"):
+        copy.deepcopy(so.bind(so.SGD(), [np.zeros(1)], device="numpy"))

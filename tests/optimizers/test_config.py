@@ -87,7 +87,7 @@ def test_loading_keeps_references_and_compiled_steps_live():
 
 
 def test_another_optimizer_or_other_equations_are_not_loaded():
-    with pytest.raises(so.SettingError, match="that of a SGD, not of a Adam"):
+    with pytest.raises(so.SettingError, match="is for SGD, not for Adam"):
         so.Adam().load_config(so.SGD().config())
     with pytest.raises(so.SettingError, match="other equations"):
         TABLE["sympy_adam"].make().load_config(TABLE["sympy_novograd"].make().config())

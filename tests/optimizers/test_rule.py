@@ -123,6 +123,8 @@ def test_states_that_cancel_are_not_narrowed():
         ([(w, w - sympy.Symbol("g"))], {}, "another symbol of that name"),
         ([(sympy.Symbol("u", positive=True), g), (w, g)], {}, "assume nothing"),
         ([w - g], {}, "pair"),
+        ([(m, g), (w, m)], {"state": [m]}, "`state` maps symbols to their first values"),
+        ([(w, lr * g)], {"hyper": lr}, "`hyper` maps symbols to their first values"),
     ],
 )
 def test_a_wrong_rule_is_refused_when_it_is_written(steps, arguments, message):

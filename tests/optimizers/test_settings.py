@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -26,6 +27,7 @@ INVALID = [
     (so.Adam, "lr", so.CosineDecay(-1, 10)),
     (so.Adam, "lr", so.CosineDecay),
     (so.Adam, "state_dtype", "int4"),
+    (so.Adam, "state_dtype", np.float16),
     (so.Adam, "rounding", "up"),
     (so.Adam, "seed", 0.5),
     (so.Adam, "seed", -1),
@@ -114,6 +116,31 @@ def test_numpy_values_and_letter_case_are_ordinary():
     )
     plain = so.Adam(0.5, betas=[0.5, 0.25], amsgrad=True, state_dtype="bfloat16")
     assert repr(optimizer) == repr(plain)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16)])
+def test_a_dtype_stands_for_its_name(dtype):
+    assert so.Adam(state_dtype=dtype).config() == so.Adam(state_dtype="bfloat16").config()
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda: so.Adam([np.ones(2)], lr=0.1), r"so\.bind\(rule, arrays\)"),
+        (lambda: so.Adam({"w": np.ones(2)}), "takes no parameters"),
+        (lambda: so.Adam(iter([np.ones(2)])), "takes no parameters"),
+        (lambda: so.Adam([{"params": []}]), "takes no parameters"),
+        (lambda: so.Adam([0.1, 0.2]), "lr must be a number"),
+        (lambda: so.chain([so.L2(0.1), so.Adam()]), r"so\.chain\(\*stages\)"),
+        (lambda: so.chain(so.SkipNonFinite, so.Adam()), "the class SkipNonFinite: call it"),
+        (lambda: so.bind(so.Adam, []), r"call it, as in Adam\(\)"),
+        (lambda: so.bind("adam", []), r"so\.create"),
+        (lambda: so.bind([np.ones(2)], so.Adam()), "first argument .* of type list"),
+    ],
+)
+def test_a_habit_from_another_library_gets_advice(call, advice):
+    with pytest.raises(so.SettingError, match=advice):
+        call()
 
 
 def test_a_compiled_step_follows_numbers_and_refuses_a_new_structure(backend):

@@ -119,6 +119,7 @@ def test_signatures_and_argument_errors_are_torchs(name):
         ([{"params": torch.ones(1), "capturable": True}], {}, "cannot honour capturable=True"),
         ([torch.ones(1, device="meta", requires_grad=True)], {}, "'meta', but .* CPU tensors only"),
         ([torch.ones(1)], {"state_dtype": "4bit"}, "state_dtype must be"),
+        ([torch.ones(1)], {"lr": so.CosineDecay(0.1, 10)}, "Use a torch scheduler"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(params, options, message):

@@ -155,3 +155,20 @@ def test_a_step_with_nothing_to_train():
     optimizer = symopt.torch.Optimizer([torch.ones(1)], so.chain(so.ClipByGlobalNorm(1), so.SGD()))
     assert optimizer.step() is None
     assert not optimizer.state
+
+
+def test_torchs_dtypes_and_devices_stand_for_their_names():
+    options = {"state_dtype": torch.bfloat16, "device": torch.device("cpu")}
+    for optimizer in (
+        symopt.torch.SGD(network().parameters(), **options),
+        symopt.torch.Optimizer(network().parameters(), so.SGD(), **options),
+    ):
+        optimizer.step()
+        assert optimizer.state_dict()["param_groups"][0]["state_dtype"] == "bfloat16"
+
+
+def test_a_rule_and_a_drop_in_are_told_apart():
+    with pytest.raises(so.SettingError, match=r"symopt\.torch\.Optimizer\(parameters, rule\)"):
+        so.AdamW(network().parameters(), lr=0.1)
+    with pytest.raises(AttributeError, match=r"Optimizer\(parameters, symopt\.Lion"):
+        symopt.torch.Lion(network().parameters())
