@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
-from symopt.codegen.dataflow import is_resident, value_args
+from symopt.codegen.dataflow import is_resident, keeps_blocks, value_args
 from symopt.codegen.passes import Pass, Result, is_one_row
 from symopt.errors import GraphError
-from symopt.graph.coding import BLOCK, is_blocked, stream_of
+from symopt.graph.coding import is_blocked, stream_of
 from symopt.graph.lengths import is_batched, length_at
 from symopt.graph.node import TRANSPARENT, DType, Node, Shape, Tier, broadcasts_to, row_shape
 
@@ -276,9 +276,8 @@ class _Extraction:
         return self._operand_of[key]
 
     def _add_scales(self, variable: Node, view: object) -> None:
-        own_rows = self._pass.split in (None, int(variable.ndim > 1))
-        whole = variable.shape == view == self._pass.shape
-        if not (whole and (own_rows or self.binding.width % BLOCK == 0)):
+        whole, split = variable.shape == view == self._pass.shape, self._pass.split
+        if not (whole and (split is None or keeps_blocks(variable.shape, split))):
             raise GraphError(
                 f"{variable!r} is 8-bit state, which is read and written in whole blocks. To "
                 "reshape, broadcast or reduce it over fewer axes, declare it with kind='exact'."

@@ -1,8 +1,11 @@
 """Which values a pass can compute for itself, and how soon."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from symopt.graph.coding import BLOCK, block_rows, is_blocked
+from symopt.graph.lengths import is_batched
 from symopt.graph.node import TRANSPARENT, Node, Shape, Tier, row_shape
 
 # Passes run at even stages; the folds that finish their reductions run at the odd ones between.
@@ -24,6 +27,14 @@ class Rows(NamedTuple):
     @property
     def row_shape(self) -> Shape:
         return row_shape(self.shape, self.split)
+
+
+def keeps_blocks(shape: Shape, split: int) -> bool:
+    """Whether these rows cut a tensor into the blocks that 8-bit state of its shape is kept in."""
+    if is_batched(*shape):
+        return False
+    width, stored_width = math.prod(shape[split:]), block_rows(shape)[1]
+    return width == stored_width or width % BLOCK == stored_width % BLOCK == 0
 
 
 def value_args(node: Node) -> tuple[Node, ...]:
@@ -66,6 +77,7 @@ class Dataflow:
         self.sweep: dict[Node, Rows] = {}  # the same, and for reductions of such values
         self.family: dict[Node, Node] = {}  # the weight, or else input, that the value is about
         self.first_total: dict[Node, tuple[Node, int]] = {}  # where a reduction is first a term
+        self._blocked: set[Node] = set()  # values whose pass reads 8-bit state
         for node in nodes:
             if node.tier is Tier.HOST:
                 self.ready[node] = 0
@@ -84,8 +96,12 @@ class Dataflow:
         if may_cut:
             self._find_rows(node, args)
         ready, family = 0, None
+        if is_blocked(node):
+            self._blocked.add(node)
         for arg in args:
             cut = may_cut and self.is_cut(node, arg)
+            if arg in self._blocked and not cut and node.op not in LOADED:
+                self._blocked.add(node)
             ready = max(ready, self.ready[arg] + (STAGE_STRIDE if cut else 0))
             if family is None or family.op == "input":
                 family = self.family.get(arg, family)
@@ -122,6 +138,9 @@ class Dataflow:
                 self.rows[node] = rows
 
     def _continues(self, rows: Rows, shape: Shape, args: tuple[Node, ...]) -> bool:
+        reads_blocks = not self._blocked.isdisjoint(args)
+        if reads_blocks and not (shape == rows.shape and keeps_blocks(shape, rows.split)):
+            return False
         if rows.product is None:
             return shape in (rows.shape, rows.row_shape)
         # A product is too dear to compute twice, so it is stored rather than kept waiting.

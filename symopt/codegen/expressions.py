@@ -267,14 +267,15 @@ class Expressions:
     def sum_repeats(self) -> list[str]:
         """A CPU adds up a repeated row once, in order, where sweeps would each do it again."""
         lines = []
-        for each in (each for each in self.instructions if each.op == "merge"):
+        for each in dict.fromkeys(each for each in self.instructions if each.op == "merge"):
             keys, values = (self.kernel.operand_names[k] for k in each.attr)
             name, arguments = self._merge_helper(_SUM_REPEATS, "sum_repeats", each)
+            total = self._sum_name(each)
             lines += [
-                f"{self.type(each.dtype, each.level)} {values}_sum[{_MOST_SUMMED // self.lanes}];",
-                f"const int {values}_summed = {keys}_last - {keys}_first > 1"
+                f"{self.type(each.dtype, each.level)} {total}[{_MOST_SUMMED // self.lanes}];",
+                f"const int has_{total} = {keys}_last - {keys}_first > 1"
                 f" && width <= {_MOST_SUMMED};",
-                f"if ({values}_summed) {name}({values}_sum, {values}, {arguments});",
+                f"if (has_{total}) {name}({total}, {values}, {arguments});",
             ]
         return lines
 
@@ -284,7 +285,12 @@ class Expressions:
         merged = f"{name}({values} + (i - row * width), n, {arguments})"
         if self.kernel.target.kind == "gpu":
             return merged
-        return f"{values}_summed ? {values}_sum[(ulong)(i - row * width) / {self.lanes}] : {merged}"
+        total = self._sum_name(each)
+        return f"has_{total} ? {total}[(ulong)(i - row * width) / {self.lanes}] : {merged}"
+
+    def _sum_name(self, merge: Instruction) -> str:
+        """Not after its values, which the gradients of several lookups may share."""
+        return f"sum{self.instructions.index(merge)}"
 
     def _merge_helper(self, template: str, verb: str, each: Instruction) -> tuple[str, str]:
         """Its name, and its last arguments."""

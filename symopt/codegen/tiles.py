@@ -18,7 +18,7 @@ _GPU_DEPTH = 16
 _CPU = """\
 $V tile[$ROWS][$VECTORS];
 const long depth = $DEPTH;
-for (long first = 0; begin < end && (first == 0 || first < depth); first += 128) {
+for (long first = 0; begin < end && left < width && (first == 0 || first < depth); first += 128) {
 #pragma OPENCL FP_CONTRACT ON
   const int steps = MIN(depth - first, 128);
   $V panel[128][$VECTORS];

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import symopt as so
 from symopt.runtime.launch import build
-from tests.reference import assert_matches_evaluator
+from tests.reference import assert_each_step_matches_evaluator, assert_matches_evaluator
 
 
 def classifier(widths, dtype="float32"):
@@ -101,6 +101,26 @@ def test_eight_bit_state_follows_a_product(schedule):
     updates = so.Lion(0.5, state_dtype="8bit").minimize(so.sum(x @ w))
     feeds = [{"x": np.random.default_rng(n).integers(-9, 9, (n, 70)).astype("f")} for n in (3, 5)]
     assert_matches_evaluator(graph, updates, feeds=feeds, **schedule)
+
+
+def test_eight_bit_state_keeps_its_blocks_where_a_gradient_has_other_rows(schedule):
+    graph, rng = so.Graph(), np.random.default_rng(0)
+    shapes = [(128, 40), (130, 36)]  # as of position embeddings, whose gradient is one long row
+    pairs = [(graph.zeros(shape), graph.input((None, *shape))) for shape in shapes]
+    loss = so.sum([w * x for w, x in pairs])
+    updates = so.SGD(0.5, momentum=0.5, state_dtype="8bit").minimize(loss)
+    feeds = [
+        {x: rng.integers(-9, 9, (size, *w.shape)).astype("f") for w, x in pairs} for size in (3, 2)
+    ]
+    assert_each_step_matches_evaluator(graph, updates, [], feeds, **schedule)
+
+
+def test_two_lookups_of_a_table_share_their_gradient(schedule):
+    graph = so.Graph()
+    table = graph.variable(np.random.default_rng(0).standard_normal((4, 5)).astype("float32"))
+    first, second = graph.input((None,), "int64"), graph.input((None,), "int64")
+    updates = so.SGD(0.1).minimize(so.sum((table[first] + table[second]) ** 2))
+    assert_matches_evaluator(graph, updates, **schedule)
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -196,14 +196,14 @@ INLINE void update_0_chunk(
     }
     next = keys_at_last;
     const int listed_1 = keys_at_first < keys_at_last;
-    float16 grad_at_sum[256];
-    const int grad_at_summed = keys_at_last - keys_at_first > 1 && width <= 4096;
-    if (grad_at_summed) sum_repeats_float32_16(grad_at_sum, grad_at, width, keys_at, keys_at_first, keys_at_last);
+    float16 sum5[256];
+    const int has_sum5 = keys_at_last - keys_at_first > 1 && width <= 4096;
+    if (has_sum5) sum_repeats_float32_16(sum5, grad_at, width, keys_at, keys_at_first, keys_at_last);
     const long row_begin = row * width, row_end = row * width + width;
     SWEEP(row_begin, row_end, 16, 16, 1) {
       const float16 weight_2 = load_float16(weight_at + i, n);
       const float16 sum_3 = load_float16(sum_at + i, n);
-      const float16 grad_5 = grad_at_summed ? grad_at_sum[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
+      const float16 grad_5 = has_sum5 ? sum5[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
       const float16 v_8 = grad_5 + (weight_decay_6 * weight_2);
       const float16 decayed_9 = v_4 ? v_8 : grad_5;
       const float16 v_13 = sum_3 + ((decayed_9 * decayed_9) / v_11);
@@ -292,14 +292,14 @@ INLINE void update_1_chunk(
     next = keys_at_last;
     const int listed_1 = keys_at_first < keys_at_last;
     const float sum_3 = live ? sum_at[row] : (float)0;
-    float16 grad_at_sum[256];
-    const int grad_at_summed = keys_at_last - keys_at_first > 1 && width <= 4096;
-    if (grad_at_summed) sum_repeats_float32_16(grad_at_sum, grad_at, width, keys_at, keys_at_first, keys_at_last);
+    float16 sum5[256];
+    const int has_sum5 = keys_at_last - keys_at_first > 1 && width <= 4096;
+    if (has_sum5) sum_repeats_float32_16(sum5, grad_at, width, keys_at, keys_at_first, keys_at_last);
     const long row_begin = row * width, row_end = row * width + width;
     float16 row_part11 = 0.0f;
     SWEEP(row_begin, row_end, 16, 16, 1) {
       const float16 weight_2 = load_float16(weight_at + i, n);
-      const float16 grad_5 = grad_at_summed ? grad_at_sum[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
+      const float16 grad_5 = has_sum5 ? sum5[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
       const float16 v_8 = grad_5 + (weight_decay_6 * weight_2);
       const float16 decayed_9 = v_4 ? v_8 : grad_5;
       const float16 v_10 = decayed_9 * decayed_9;
@@ -312,7 +312,7 @@ INLINE void update_1_chunk(
     const float row_rate_22 = v_16 ? 0.0f : v_21;
     SWEEP(row_begin, row_end, 16, 16, 1) {
       const float16 weight_2 = load_float16(weight_at + i, n);
-      const float16 grad_5 = grad_at_summed ? grad_at_sum[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
+      const float16 grad_5 = has_sum5 ? sum5[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
       const float16 v_8 = grad_5 + (weight_decay_6 * weight_2);
       const float16 decayed_9 = v_4 ? v_8 : grad_5;
       const float16 v_24 = weight_2 - (row_rate_22 * decayed_9);
