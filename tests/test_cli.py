@@ -121,6 +121,7 @@ def test_whatever_is_listed_is_described_and_each_optimizer_is_explained():
         if issubclass(cls, so.Optimizer):
             assert "w' = " in symopt("explain", name.lower(), "lr=0.1").out
     assert "betas: default (0.9, 0.999), in [0, 1) and [0, 1)" in symopt("list", "adam").out
+    assert "one of 'float32', 'bfloat16', '8bit'" in symopt("list", "adam").out
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from typing import Any
 
 from symopt import optimizers
 from symopt.errors import SettingError, near_matches
-from symopt.optimizers.declarations import REQUIRED, Hyper
+from symopt.optimizers.config import bare_name
+from symopt.optimizers.declarations import REQUIRED, Hyper, Option
 from symopt.optimizers.schedules import Schedule
 
 _SECTIONS: dict[str, type] = {
@@ -42,10 +43,9 @@ def catalogue() -> dict[str, type]:
 
 
 def find(name: str) -> type:
-    """In any letter case, and with any dashes or underscores."""
     known = catalogue() | {"Chain": optimizers.Chain}
     for each, cls in known.items():
-        if each.lower() == name.strip().lower().replace("_", "").replace("-", ""):
+        if bare_name(each) == bare_name(name):
             return cls
     raise SettingError(f"Nothing is named {name!r:.80}. {near_matches(name[:80], known)}")
 
@@ -66,9 +66,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"{cls.__name__}\n\n{inspect.cleandoc(cls.__doc__ or '')}\n")
         for name, default in _defaults(cls).items():
             shown = "required" if default is REQUIRED else f"default {default!r}"
-            hyper = getattr(cls, name, None)
-            ranges = [each.text for each in hyper.intervals] if isinstance(hyper, Hyper) else []
-            print(f"  {name}: {shown}{', in ' * bool(ranges)}{' and '.join(ranges)}")
+            print(f"  {name}: {shown}{_allowed(getattr(cls, name, None))}")
         return 0
     for title, base in _SECTIONS.items():
         print(title)
@@ -82,6 +80,14 @@ def run(options: argparse.Namespace) -> int:
         print()
     print("`symopt list NAME` describes one, and `symopt explain NAME` shows its equations.")
     return 0
+
+
+def _allowed(declaration: object) -> str:
+    if isinstance(declaration, Hyper):
+        return f", in {' and '.join(each.text for each in declaration.intervals)}"
+    if isinstance(declaration, Option) and declaration.choices:
+        return f", one of {', '.join(map(repr, declaration.choices))}"
+    return ""
 
 
 def _defaults(cls: Any) -> dict[str, Any]:

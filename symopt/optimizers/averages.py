@@ -59,7 +59,9 @@ class Averaging:
         """Put the averages in place of the weights, until `restore` or the end of a `with`."""
         if not hasattr(target, "substitute"):
             kind = type(target).__name__
-            raise GraphError(f"apply takes a Runtime or what so.bind returns, not a {kind}.")
+            raise GraphError(
+                f"apply takes a Runtime, a stepper or a symopt.torch.Optimizer, not {kind}."
+            )
         scopes = [check for check in target.graph.checks.values() if isinstance(check, Scope)]
         averages = {w: a for scope in scopes for w, a in scope.averages.get(self, {}).items()}
         if not averages:

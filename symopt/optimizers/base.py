@@ -152,7 +152,7 @@ class Optimizer(Component):
 
     @functools.cached_property
     def groups(self) -> Groups:
-        """What `configure` has returned, oldest first."""
+        """What `configure` has returned, oldest first. `del groups[i]` removes one."""
         return Groups(self)
 
     def configure(self, weights: Weights, /, **values: Any) -> Group:

@@ -82,7 +82,7 @@ def find_class(name: object, base: type[_T]) -> type[_T]:
     """symopt's class of this name, or else the user's newest."""
     classes = sorted(_subclasses(base), key=lambda cls: cls.__module__.startswith("symopt."))
     by_name = {cls.__name__: cls for cls in classes if _is_usable(cls)}
-    found = {_plain(known): cls for known, cls in by_name.items()}.get(_plain(name))
+    found = {bare_name(known): cls for known, cls in by_name.items()}.get(bare_name(name))
     if found is None:
         raise SettingError(f"Nothing is named {name!r}. {near_matches(name, by_name)}")
     return found
@@ -98,7 +98,8 @@ def _is_usable(cls: type) -> bool:
     return cls.__module__ not in [f"symopt.optimizers.{m}" for m in ("base", "groups", "transform")]
 
 
-def _plain(name: object) -> str:
+def bare_name(name: object) -> str:
+    """What is compared of a class's name: letter case, dashes and underscores do not count."""
     return str(name).lower().replace("_", "").replace("-", "").strip()
 
 
@@ -208,7 +209,7 @@ class _Reader:
 
     def load(self, component: Component, config: Mapping[str, Any]) -> None:
         name = type(component).__name__
-        if _plain(_class_of(config).__name__) != _plain(name):
+        if bare_name(_class_of(config).__name__) != bare_name(name):
             raise SettingError(f"The config is for {config['type']}, not for {name}.")
         if isinstance(component, Chain):
             stages = self._stages(config)

@@ -135,14 +135,14 @@ class Option(Declaration):
     ) -> None:
         self.default = default
         self.per_weight = per_weight
-        self._choices = choices
+        self.choices = choices
         self._interval = Interval(within)
         self._parse = parse
 
     def parse(self, label: str, value: Any) -> Any:
         if self._parse is not None:
             return self._parse(label, value)
-        choices = self._choices or ((False, True) if isinstance(self.default, bool) else ())
+        choices = self.choices or ((False, True) if isinstance(self.default, bool) else ())
         if choices:
             for choice in choices:
                 if _spelling(choice) == _spelling(value):

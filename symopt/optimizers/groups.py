@@ -48,7 +48,8 @@ class Groups:
 
     def __init__(self, optimizer: Component) -> None:
         self.optimizer = optimizer
-        self.count = Setting(f"The number of groups of {type(optimizer).__name__}", 0)
+        owner = type(optimizer).__name__
+        self.changes = Setting(f"The number of groups added to or removed from {owner}", 0)
         self._groups: list[Group] = []
         self._by_weight: dict[str, list[Group]] = {}
 
@@ -75,6 +76,14 @@ class Groups:
     def __getitem__(self, index: int) -> Group:
         return self._groups[index]
 
+    def __delitem__(self, index: int) -> None:
+        group = self._groups.pop(index)
+        for name in group.weights:
+            self._by_weight[name].remove(group)
+            if not self._by_weight[name]:
+                del self._by_weight[name]
+        self.changes.assign(self.changes.value + 1)
+
     def names(self) -> Iterable[str]:
         return self._by_weight.keys()
 
@@ -85,7 +94,7 @@ class Groups:
         self._groups.append(group)
         for name in group.weights:
             self._by_weight.setdefault(name, []).append(group)
-        self.count.assign(len(self._groups))
+        self.changes.assign(self.changes.value + 1)
         return group
 
 

@@ -37,7 +37,7 @@ class Scope:
         self.averages: dict[object, dict[Node, Node]] = {}  # by the stage that keeps them
         self.resolved: dict[tuple[Component, tuple[Group, ...]], Hypers] = {}
         self._pinned: set[Setting] = set()
-        graph.assume(optimizer.groups.count, whole)
+        graph.assume(optimizer.groups.changes, whole)
 
     @staticmethod
     def of(optimizer: Optimizer, graph: Graph) -> Scope:
@@ -49,13 +49,15 @@ class Scope:
         return scope
 
     def __call__(self) -> None:
-        variables = self.graph.variables
-        for name in self.optimizer.groups.names():
+        variables, groups = self.graph.variables, self.optimizer.groups
+        for name in groups.names():
             if name not in variables:
                 weights = [known for known, node in variables.items() if node.attr.role == "weight"]
+                # From the end, since symopt.torch puts groups of its own before the user's.
+                index = list(groups).index(groups.of(name)[-1]) - len(groups)
                 raise SettingError(
                     f"configure was given the weight {name!r}, which the graph does not have. "
-                    + near_matches(name, weights)
+                    f"{near_matches(name, weights)} `del rule.groups[{index}]` removes that group."
                 )
 
     def hypers(self, component: Component, weight: Node | None) -> Hypers:

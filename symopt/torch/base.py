@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
 from torch._compile import _disable_dynamo
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from symopt.binding.plan import Options
@@ -62,7 +63,8 @@ class Compiled(torch.optim.Optimizer):
             _refuse_unsupported(group)
             for param in group["params"]:
                 if param.requires_grad:
-                    require_cpu(local(param), f"A parameter of shape {tuple(param.shape)}")
+                    shape = "unknown" if is_lazy(param) else tuple(param.shape)
+                    require_cpu(local(param), f"A parameter of shape {shape}")
         except BaseException:
             self.param_groups.pop()
             raise

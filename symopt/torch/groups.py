@@ -60,7 +60,7 @@ class GroupLink:
         self._groups = [core.configure(members) for members in names] if self.varied else []
         for group in original.groups:  # what the user configured by name takes precedence
             core.groups.add(group)
-        self._configured = len(original.groups)
+        self._changes = original.groups.changes.value
         self._seen = [_ABSENT] * (len(keys) * len(param_groups))
         self.follow(param_groups)
 
@@ -73,7 +73,7 @@ class GroupLink:
                 span = slice(number * count, (number + 1) * count)
                 if not _equal(now[span], self._seen[span]) and not self._take(key, now[span], span):
                     return False
-        return len(self.original.groups) == self._configured
+        return bool(self.original.groups.changes.value == self._changes)
 
     def _take(self, key: str, given: list[Any], span: slice) -> bool:
         values = [value if type(value) is float else _plain(value) for value in given]

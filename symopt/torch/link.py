@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _increment_version
+from torch.nn.parameter import is_lazy
 
 from symopt.binding.identity import Identities
 from symopt.binding.plan import Plan
@@ -75,7 +76,10 @@ class Link:
         members += [
             Member(param, name, group, spread_of(param, f"The parameter {name!r}", owners))
             for param, (name, group) in named.items()
-            if param.requires_grad or param.grad is not None or param in known or name in configured
+            if (param.requires_grad and not is_lazy(param))
+            or param.grad is not None
+            or param in known
+            or name in configured
         ]
         self.params = [member.param for member in members]
         included = set(self.params)

@@ -361,3 +361,20 @@ def test_the_weights_of_a_list_are_configured_by_position():
 def test_copying_a_stepper_points_to_checkpoints():
     with pytest.raises(TypeError, match="save and load"):
         copy.deepcopy(so.bind(so.SGD(), [np.zeros(1)], device="numpy"))
+
+
+def test_a_misspelt_group_can_be_removed_in_mid_training():
+    w, optimizer = np.zeros(1), so.SGD(1.0, momentum=0.5)
+    stepper = so.bind(optimizer, {"w": w}, device="numpy")
+    stepper.step([np.ones(1)])
+    optimizer.configure("W", lr_mult=2)
+    optimizer.configure("w", lr_mult=2)
+    with pytest.raises(so.SettingError, match=r"del rule\.groups\[-2\]"):
+        stepper.step([np.ones(1)])
+    del optimizer.groups[-2]
+    stepper.step([np.ones(1)])
+    assert w == -1 - 2 * 1.5
+    del optimizer.groups[0]
+    optimizer.configure("w", lr_mult=4)  # as many groups as before
+    stepper.step([np.ones(1)])
+    assert w == -4 - 4 * 1.75

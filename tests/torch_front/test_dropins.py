@@ -328,3 +328,18 @@ def test_a_narrow_sparse_table_resumes_exactly(shape):
     resumed.step()
     assert torch.equal(twin, w)
     assert torch.equal(resumed.state[twin]["exp_avg"], optimizer.state[w]["exp_avg"])
+
+
+def test_lazy_parameters_are_stepped_from_their_first_gradient():
+    def run(module):
+        torch.manual_seed(0)
+        layers = nn.ModuleList([nn.LazyLinear(2), nn.LazyLinear(2)])
+        optimizer = module.AdamW(layers.parameters(), 0.1)
+        for used in (0, 1, 1, 2, 2):
+            optimizer.zero_grad()
+            for layer in layers[:used]:
+                layer(torch.ones(3)).square().sum().backward()
+            optimizer.step()
+        return list(layers.parameters()), optimizer.state_dict()["state"]
+
+    close(run(symopt.torch), run(torch.optim))

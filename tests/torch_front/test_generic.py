@@ -172,3 +172,17 @@ def test_a_rule_and_a_drop_in_are_told_apart():
         so.AdamW(network().parameters(), lr=0.1)
     with pytest.raises(AttributeError, match=r"Optimizer\(parameters, symopt\.Lion"):
         symopt.torch.Lion(network().parameters())
+
+
+def test_a_group_of_the_rule_can_be_removed_or_replaced():
+    weight, rule = nn.Parameter(torch.zeros(1)), so.chain(so.ClipByValue(9), so.SGD(1.0))
+    optimizer = symopt.torch.Optimizer([("w", weight)], rule, device="numpy")
+    weight.grad = torch.ones(1)
+    rule.configure("W", lr_mult=2)
+    with pytest.raises(so.SettingError, match=r"del rule\.groups\[-1\]"):
+        optimizer.step()
+    for multiplier in (2, 4):
+        del rule.groups[-1]
+        rule.configure("w", lr_mult=multiplier)
+        optimizer.step()
+    assert weight.item() == -6
