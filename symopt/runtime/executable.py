@@ -51,6 +51,10 @@ class Executable(ABC):
 
     def run(self, values: list[Any]) -> list[Any]:
         """`execute`, with one value for each of `step.inputs`, in that order."""
+        if len(values) != len(self.step.inputs):
+            raise InputError(
+                f"This step has {len(self.step.inputs)} inputs, but was given {len(values)}."
+            )
         self.runtime.device.check_process()
         with self.runtime.lock:
             self._check_ready()

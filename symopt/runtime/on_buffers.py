@@ -94,11 +94,13 @@ class BufferExecutable(OpenCLExecutable):
         for queue in self._foreign_queues:
             queue.finish()
         layout = self._layout
-        if self.tables.prepare() or self._tensors_changed:
-            start = layout.tensors[0] if self._tensors_changed else layout.scalars[0]
+        # If this is interrupted, the next step sends all of the tables.
+        tensors_changed, self._tensors_changed = self._tensors_changed, True
+        if self.tables.prepare() or tensors_changed:
+            start = layout.tensors[0] if tensors_changed else layout.scalars[0]
             block = self._block._replace(offset=self._block.offset + start)
             copies.append(self._buffers.start_upload(block, self.tables.memory[start:]))
-            self._tensors_changed = False
+        self._tensors_changed = False
         return self._step(self._queue, self._launches)
 
     def _stages(self) -> list[int]:

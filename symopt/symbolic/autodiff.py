@@ -113,8 +113,8 @@ def _reduction(node: Node, position: int, adjoint: Node) -> Node:
 
 
 def _total(node: Node, position: int, adjoint: Node) -> Node:
-    if node.attr == "add":
-        return adjoint
+    if node.attr == "add":  # a term whose input is absent was left out, so it has no gradient
+        return functools.reduce(node.graph.when, node.args[position].conditions, adjoint)
     ties = reductions.sum([equal(term, node) for term in node.args])
     return where(equal(node.args[position], node), adjoint / ties, 0.0)
 

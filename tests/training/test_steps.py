@@ -1,6 +1,7 @@
 """Whole training steps, with a batch size that varies."""
 
 from itertools import pairwise
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -158,6 +159,30 @@ def test_bad_batches_change_nothing(backend, change, message):
     with pytest.raises(so.InputError, match=message):
         step.execute(batch(3, (5, 3)) | change)
     np.testing.assert_equal({name: runtime.read(name) for name in graph.variables}, before)
+
+
+def test_an_absent_term_of_a_loss_moves_nothing(backend):
+    graph = so.Graph()
+    a, b, x, y = graph.zeros(2), graph.zeros(2), graph.input((2,)), graph.input((2,))
+    runtime = so.Runtime(graph, **backend)
+    step = runtime.compile(so.SGD(1).minimize(so.sum([a + x, b + y])))
+    step.execute({x: None, y: [1, 1]})
+    assert (runtime.read(a).tolist(), runtime.read(b).tolist()) == ([0, 0], [-1, -1])
+    with pytest.raises(so.InputError, match="has 2 inputs, but was given 1"):
+        step.run([np.ones(2, "float32")])
+
+
+def test_a_new_rate_reaches_the_device_after_an_interrupt(backends, monkeypatch):
+    graph, opt = so.Graph(), so.SGD(1)
+    w, runtime = graph.zeros(2), so.Runtime(graph, **backends["gpu"])
+    step = runtime.compile(opt.minimize(so.sum(w)))
+    step.execute()
+    opt.lr = 10
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(runtime.device.memory, "start_upload", Mock(side_effect=KeyboardInterrupt))
+        step.execute()
+    step.execute()
+    assert runtime.read(w).tolist() == [-11, -11]
 
 
 def test_temporaries_share_memory():
