@@ -3,22 +3,18 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from operator import attrgetter, is_
 from typing import Any
-
-import numpy as np
 
 from symopt.binding.arrays import named_arrays, slot_of
 from symopt.binding.plan import Form, Options, Plan, Slot
 from symopt.errors import InputError
 from symopt.graph.settings import Setting
 from symopt.optimizers.base import Optimizer
+from symopt.runtime.addresses import WriteableArrays
 from symopt.runtime.checkpoint import PathLike, open_checkpoint, values_of, write_checkpoint
 from symopt.runtime.feeds import is_device_array
 from symopt.runtime.overlap import refuse_shared_memory
 from symopt.runtime.stored import Stored, coding_of
-
-_writeable = attrgetter("flags.writeable")
 
 
 class Bound:
@@ -39,10 +35,8 @@ class Bound:
         params = self.params
         is_dict = self._keys is not None
         if not (
-            len(params) == len(self.arrays)
-            and all(map(is_, params.values() if is_dict else params, self.arrays))
+            self._held.are(params.values() if is_dict else params)
             and (not is_dict or list(params) == self._keys)
-            and all(map(_writeable, self._on_host))
         ):
             self._follow_arrays()
         if not self.plan.is_current():
@@ -102,13 +96,13 @@ class Bound:
         self.names: list[str]
         self.arrays: list[Any]
         self._keys: list[Any] | None
-        self._on_host: list[Any]
+        self._held: WriteableArrays
         vars(self).update(  # in one call, which Ctrl-C cannot split
             plan=plan,
             names=list(arrays),
             arrays=list(arrays.values()),
             _keys=list(self.params) if isinstance(self.params, Mapping) else None,
-            _on_host=[array for array in arrays.values() if isinstance(array, np.ndarray)],
+            _held=WriteableArrays(arrays.values()),
             **others,
         )
 

@@ -19,6 +19,7 @@ from symopt.graph.operations import OPERATIONS
 _INFIX = frozenset({"add", "sub", "mul", "div"})
 _LONGEST_INLINED = 48
 _MOST_SUMMED = 4096  # elements in a row
+_SUMMED_IN_ALL = 65536  # they lie on the stack
 
 _MERGE = """
 INLINE {vector} {name}(__global const {scalar} *values, int n,
@@ -267,14 +268,16 @@ class Expressions:
     def sum_repeats(self) -> list[str]:
         """A CPU adds up a repeated row once, in order, where sweeps would each do it again."""
         lines = []
-        for each in dict.fromkeys(each for each in self.instructions if each.op == "merge"):
+        merges = dict.fromkeys(each for each in self.instructions if each.op == "merge")
+        for each in merges:
+            vectors = max(min(_MOST_SUMMED, _SUMMED_IN_ALL // len(merges)) // self.lanes, 1)
             keys, values = (self.kernel.operand_names[k] for k in each.attr)
             name, arguments = self._merge_helper(_SUM_REPEATS, "sum_repeats", each)
             total = self._sum_name(each)
             lines += [
-                f"{self.type(each.dtype, each.level)} {total}[{_MOST_SUMMED // self.lanes}];",
+                f"{self.type(each.dtype, each.level)} {total}[{vectors}];",
                 f"const int has_{total} = {keys}_last - {keys}_first > 1"
-                f" && width <= {_MOST_SUMMED};",
+                f" && width <= {vectors * self.lanes};",
                 f"if (has_{total}) {name}({total}, {values}, {arguments});",
             ]
         return lines

@@ -19,7 +19,6 @@ from symopt.graph.tensor import Array
 
 # What may name something in source. Tensors' names never do.
 _PLAIN = re.compile(r"[a-z][a-z0-9_]{0,39}")
-_LEAST_KEYS_IN_A_CHUNK = 32
 _USUAL_BATCH = 64  # for choices that affect speed alone
 
 
@@ -110,8 +109,8 @@ class Kernel:
         """Elements, rows or the least number of keys in one of this tensor's chunks."""
         if self.is_fold:
             return max(binding.size, 1)
-        if self.body.listed is not None:
-            return 1 if self.target.kind == "gpu" else _LEAST_KEYS_IN_A_CHUNK
+        if self.body.listed is not None and self.target.kind == "gpu":
+            return 1
         if self.body.product is not None:
             return self.target.tile_rows
         width = max(length_at(binding.width, _USUAL_BATCH), self.lanes) if self.body.by_rows else 1

@@ -44,13 +44,13 @@ _HEADER = """\
 _TEMPLATES = {
     "load": """
 INLINE $V load_$V(__global const $T *p, int n) {
-  if (n == WHOLE) return LOAD_$V(p);
+  if (n == WHOLE) return LOAD_$V(p);$MASKED_LOAD
   $V x = 0;
   UNROLL for (int k = 0; k < $L; ++k) if (k < n) (($T *)&x)[k] = p[k];
   return x;
 }""",
     "store": """
-INLINE void store_$V(__global $T *p, int n, $V x) {
+INLINE void store_$V(__global $T *p, int n, $V x) {$MASKED_STORE
   if (n == WHOLE) STORE_$V(p, x);
   else UNROLL for (int k = 0; k < $L; ++k) if (k < n) p[k] = (($T *)&x)[k];
 }""",
@@ -92,6 +92,11 @@ INLINE $V power_$V($V x, $T p) {
   return p == 1 ? x : p == 2 ? x * x : pow_$V(x, ($V)p);
 }""",
 }
+# Rows of most widths end in a part of a vector, which AVX-512 moves in one instruction.
+_MASKED = """
+#if defined(NATIVE) && defined(__AVX512F__)
+  if (n != WHOLE) return __builtin_ia32_{}ups512_mask((float *)(size_t)p, {}, (1 << MAX(n, 0)) - 1);
+#endif"""
 _NEEDS = {"mod": ("fmod",), "power": ("sqrt", "pow")}
 # In PoCL 3, an infinity in one lane spoils the small arguments in the others.
 _LANE_BY_LANE = ("sin", "cos")
@@ -239,6 +244,8 @@ INLINE {scalar} {name}(__local ulong *memory, int team, {scalar} x) {{
             F="" if wide else "f",
             M=vector_type("long" if wide else "int", lanes),
             MAX="LONG_MAX" if wide else "INT_MAX",
+            MASKED_LOAD=_MASKED.format("load", "(float16)0") * (vector == "float16"),
+            MASKED_STORE=_MASKED.format("store", "x") * (vector == "float16"),
         )
         return self.define(f"{template}_{vector}", text)
 

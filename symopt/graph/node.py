@@ -339,7 +339,7 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 def elementwise(op: str, *operands: object) -> Node:
     graph = next((x.graph for x in operands if isinstance(x, Node)), None)
     if graph is None:
-        raise GraphError(f"{op} needs at least one node among its operands.")
+        raise GraphError(f"{op} needs at least one node; in a Rule, use sympy's functions.")
     args = [as_node(operand, graph) for operand in operands]
     shape = _broadcast(op, args)
     kind = OPERATIONS[op].kind

@@ -87,7 +87,9 @@ def checked_dtype(name: str, dtype: DTypeLike, integers: bool) -> DType:
     try:
         given = np.dtype(dtype.lower() if isinstance(dtype, str) else dtype)
     except TypeError:
-        raise GraphError(f"{name!r} has the unknown dtype {dtype!r}.") from None
+        raise GraphError(
+            f"{name!r} has the unknown dtype {dtype!r}. A name goes in name=."
+        ) from None
     if given.kind in "iu" and integers:
         return INT64
     for known in (FLOAT32, FLOAT64, np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), BOOL):

@@ -4,8 +4,8 @@ Asking each of a thousand arrays for its address and traits takes longer than st
 """
 
 import ctypes
-from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter, is_
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,13 +16,14 @@ from symopt.graph.tensor import Array
 
 WORD = 8
 _MANY = 32  # fewer arrays are asked one by one
-_C_CONTIGUOUS = 1
+_C_CONTIGUOUS, _WRITEABLE = 1, 0x400
 # Words from an object's start: its type, then data, nd, dimensions, descr and flags.
 _TYPE, _DATA, _NDIM, _LENGTHS, _DTYPE, _FLAGS = (
     object.__basicsize__ // WORD + k for k in (-1, 0, 1, 2, 5, 6)
 )
 
 _traits = attrgetter("__class__", "shape", "dtype", "flags.c_contiguous")
+_writeable = attrgetter("flags.writeable")
 _word_at = ctypes.c_size_t.from_address
 # Only `take` is kept, as printing this array would crash.
 _ALL_MEMORY = {"version": 3, "data": (WORD, True), "shape": (2**54,), "typestr": "=i8"}
@@ -81,3 +82,20 @@ class PlainArrays:
             return None
         lengths = words_at(words_at(arrays, _LENGTHS).repeat(self._ranks) + self._axes)
         return words_at(arrays, _DATA).tolist() if (lengths == self._lengths).all() else None
+
+
+class WriteableArrays:
+    """A test that these are still the arrays given, and that NumPy has locked none of them."""
+
+    def __init__(self, arrays: Iterable[Any]) -> None:
+        self._arrays = tuple(arrays)
+        self._identities = identities(self._arrays)
+        self._on_host = [array for array in self._arrays if isinstance(array, np.ndarray)]
+        self._places = np.array([id(array) for array in self._on_host], np.int64)
+
+    def are(self, arrays: Collection[Any]) -> bool:
+        if len(self._arrays) < _MANY:
+            same = len(arrays) == len(self._arrays) and all(map(is_, arrays, self._arrays))
+            return same and all(map(_writeable, self._on_host))
+        same = identities(tuple(arrays)) == self._identities
+        return same and bool((words_at(self._places, _FLAGS) & _WRITEABLE).all())

@@ -70,7 +70,7 @@ def write_checkpoint(
     tensors = {name: [_checksum(value.array), value.coding] for name, value in values.items()}
     text = json.dumps({**description, "tensors": tensors})
     metadata = {"symopt": str(FORMAT_VERSION), "description": text, "checksum": _text_sum(text)}
-    with _replacing(Path(path).resolve()) as draft:
+    with _replacing(Path(path).expanduser().resolve()) as draft:
         arrays = {name: value.array for name, value in values.items()}
         try:
             safetensors.numpy.save_file(arrays, draft, metadata)
@@ -83,6 +83,8 @@ def _replacing(path: Path) -> Iterator[Path]:
     """A file beside `path` that takes its place once it is whole and on the disk."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if path.is_dir():
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder. Name a file in it.")
     with tempfile.TemporaryDirectory(".partial", ".symopt-", path.parent) as folder:
         draft, fresh = Path(folder, "draft"), Path(folder, "fresh")
         yield draft
@@ -104,7 +106,8 @@ def _flush(path: Path) -> None:
 
 @contextmanager
 def open_checkpoint(path: PathLike) -> Iterator[Checkpoint]:
-    Path(path).open("rb").close()  # for the usual errors about a missing file or a folder
+    path = Path(path).expanduser()
+    path.open("rb").close()  # for the usual errors about a missing file or a folder
     try:
         file = safetensors.safe_open(path, "numpy")  # type: ignore[no-untyped-call,unused-ignore]
     except safetensors.SafetensorError as error:

@@ -43,6 +43,9 @@ def build(context: Any, device: Any, source: str) -> Any:
 
     # Moments that see only zero gradients turn subnormal, which slows a CPU tenfold.
     options = ["-w", "-cl-denorms-are-zero"]
+    rounds_exactly = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    if rounds_exactly and not device.type & cl.device_type.CPU:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")  # or 21 / 7 may fall short of 3
     with _build_lock, keeping_signal_handlers(), warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
         try:

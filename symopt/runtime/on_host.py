@@ -34,7 +34,7 @@ _MOST_REMEMBERED_WORDS = 1 << 14
 
 
 class HostExecutable(OpenCLExecutable):
-    _most_bytes_alone = 4 << 20  # below this, waking the driver's threads costs more than it saves
+    _most_bytes_alone = 8 << 20  # below this, waking the driver's threads costs more than it saves
 
     def __init__(self, runtime: Runtime, step: Step) -> None:
         super().__init__(runtime, step)

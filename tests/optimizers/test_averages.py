@@ -118,5 +118,5 @@ def test_apply_needs_the_holder_of_its_weights():
     trainer = Trainer(so.SGD(), {"w": [0]})
     with pytest.raises(so.GraphError, match="follows no weight"):
         so.EMA().apply(trainer.runtime)
-    with pytest.raises(so.GraphError, match="a stepper or .* not Graph"):
+    with pytest.raises(so.GraphError, match=r"a stepper or .* not Graph"):
         so.EMA().apply(trainer.graph)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from symopt.runtime.addresses import PlainArrays
+from symopt.runtime.addresses import PlainArrays, WriteableArrays
 
 SHAPES = [(), (3,), (2, 3), (0, 4), (1, 2, 3)] * 8
 
@@ -42,3 +42,14 @@ def test_one_value_that_differs_is_noticed(plain, other):
     assert plain.addresses(given) is None
     assert not plain.fits(17, other)
     assert plain.fits(12, given[12])
+
+
+@pytest.mark.parametrize("count", [3, len(SHAPES)])
+def test_a_replaced_missing_or_locked_array_is_noticed(count):
+    given = arrays()[:count]
+    held = WriteableArrays(given)
+    assert held.are(list(given))
+    assert not held.are(given[:-1])
+    assert not held.are([given[0].copy(), *given[1:]])
+    given[1].flags.writeable = False
+    assert not held.are(given)

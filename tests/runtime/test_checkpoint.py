@@ -222,3 +222,16 @@ def test_a_full_disk_or_a_kill_leaves_the_previous_file(tmp_path, pytestconfig):
     done = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
     assert (done.stdout, done.returncode < 0) == ("refused\n", True), done.stderr
     assert path.read_bytes() == before
+
+
+def test_a_path_may_start_at_home_and_may_not_be_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    weights = [np.ones(2)]
+    stepper = so.bind(so.SGD(0.1), weights, device="numpy")
+    stepper.save("~/saved")
+    weights[0][:] = 5
+    stepper.load("~/saved")
+    assert weights[0].tolist() == [1, 1]
+    with pytest.raises(IsADirectoryError, match="it is a folder"):
+        stepper.save("~")
+    assert [path.name for path in tmp_path.iterdir()] == ["saved"]

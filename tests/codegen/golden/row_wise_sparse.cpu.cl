@@ -92,6 +92,9 @@ typedef float16 __attribute__((aligned(1))) unaligned_float16;
 
 INLINE float16 load_float16(__global const float *p, int n) {
   if (n == WHOLE) return LOAD_float16(p);
+#if defined(NATIVE) && defined(__AVX512F__)
+  if (n != WHOLE) return __builtin_ia32_loadups512_mask((float *)(size_t)p, (float16)0, (1 << MAX(n, 0)) - 1);
+#endif
   float16 x = 0;
   UNROLL for (int k = 0; k < 16; ++k) if (k < n) ((float *)&x)[k] = p[k];
   return x;
@@ -124,6 +127,9 @@ INLINE float16 sqrt_float16(float16 x) {
 }
 
 INLINE void store_float16(__global float *p, int n, float16 x) {
+#if defined(NATIVE) && defined(__AVX512F__)
+  if (n != WHOLE) return __builtin_ia32_storeups512_mask((float *)(size_t)p, x, (1 << MAX(n, 0)) - 1);
+#endif
   if (n == WHOLE) STORE_float16(p, x);
   else UNROLL for (int k = 0; k < 16; ++k) if (k < n) p[k] = ((float *)&x)[k];
 }
