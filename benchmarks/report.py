@@ -93,11 +93,10 @@ def summary(everything: list[Results]) -> str:
             for target in row.targets
         ]
         ratios = list(speedups(results).values())
-        cells = [""] * 4
-        if ratios:
+        if ratios:  # a device with only a few spot checks has no mean to show
             mean, behind = statistics.geometric_mean(ratios), sum(ratio < 1 for ratio in ratios)
             cells = [str(len(ratios)), f"{mean:.2f}x", f"{min(ratios):.2f}x", str(behind)]
-        rows.append([results.title, *cells, f"{verdicts.count(True)} of {len(verdicts)}"])
+            rows.append([results.title, *cells, f"{verdicts.count(True)} of {len(verdicts)}"])
     return table(_SUMMARY, rows)
 
 

@@ -9,7 +9,7 @@
 #define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address))
 #else
 #define CONVERT(x, type) convert_##type(x)
-#define PREFETCH(address)
+#define PREFETCH(address) prefetch((__global const char *)(size_t)(address), 1)
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
