@@ -202,7 +202,7 @@ class Suite(NamedTuple):
 
 
 SUITES = {
-    "matrix": Suite("The matrix, on shapes that were not tuned to", list(_matrix())),
+    "matrix": Suite("The matrix, on other shapes", list(_matrix())),
     "core": Suite("AdamW, SGD and clipping", list(_core())),
     "sparse": Suite("Sparse rows", list(_sparse())),
     "narrow": Suite("Narrow storage", list(_narrow())),

@@ -199,9 +199,9 @@ def test_random_graphs_on_the_evaluator(seed, depth):
     so.lower(twins.graph, so.SGD(0.1).minimize(loss), [loss])  # which verifies the passes
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_random_graphs_as_kernels(schedule, seed):
-    random_network(seed, 6).check(**schedule)
+def test_random_graphs_as_kernels(schedule, effort):
+    for seed in range(effort):
+        random_network(seed, 6).check(**schedule)
 
 
 @pytest.mark.parametrize(
