@@ -6,6 +6,7 @@ from symopt.graph.coding import is_blocked
 from symopt.graph.graph import Graph
 from symopt.graph.node import TRANSPARENT, Node, Shape
 from symopt.graph.operations import OPERATIONS
+from symopt.graph.tensor import weight_of
 
 Order = tuple[int, ...]
 
@@ -35,7 +36,7 @@ def order_bound(graph: Graph, fed_for: Mapping[Node, Node]) -> set[Node | None]:
     for node in graph.nodes.values():
         weights = {weight for arg in node.args if arg.shape for weight in weights_of[arg]}
         if node.op == "variable":
-            weights = {node if node.attr.owner is None else node.attr.owner}
+            weights = {weight_of(node)}
         elif node.op in ("input", "listed"):
             weights = {fed_for.get(graph.inputs[node.attr.name])}
         weights_of[node] = weights or {None}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from symopt.graph.coding import BLOCK, block_rows, is_blocked
 from symopt.graph.lengths import is_batched
 from symopt.graph.node import TRANSPARENT, Node, Shape, Tier, row_shape
+from symopt.graph.tensor import weight_of
 
 # Passes run at even stages; the folds that finish their reductions run at the odd ones between.
 STAGE_STRIDE = 2
@@ -116,7 +117,7 @@ class Dataflow:
             ready += STAGE_STRIDE
         self.ready[node] = ready
         if node.op in ("variable", "input"):
-            self.family[node] = node if node.attr.owner is None else node.attr.owner
+            self.family[node] = weight_of(node)
         elif node.op == "assign":
             self.family[node] = self.family.get(node.attr[0], node.attr[0])
         elif family is not None and node.op not in ("total", "exchange"):

@@ -57,7 +57,7 @@ class Kernel:
 
     @cached_property
     def operand_names(self) -> list[str]:
-        return [f"{name}_at" for name in _distinct(map(_role, self.bindings[0].places))]
+        return [f"{name}_at" for name in distinct(map(_role, self.bindings[0].places))]
 
     @cached_property
     def columns(self) -> list[str]:
@@ -93,7 +93,7 @@ class Kernel:
         counts = [binding.count for binding in self.bindings if binding.count is not None]
         if len(counts) == len(self.bindings):
             scalars[len(self._scalars)] = counts
-        names = _distinct(f"h_{label_of(nodes[0]) or 'value'}" for nodes in scalars.values())
+        names = distinct(f"h_{label_of(nodes[0]) or 'value'}" for nodes in scalars.values())
         return {
             position: Field(name, INT32 if nodes[0].dtype == BOOL else nodes[0].dtype, nodes)
             for (position, nodes), name in zip(scalars.items(), names, strict=True)
@@ -206,12 +206,12 @@ def _role(place: Place) -> str:
     return f"{label_of(place.node) or 'block'}_scales" if place.kind == "scales" else place.kind
 
 
-def _distinct(names: Iterable[str]) -> list[str]:
+def distinct(names: Iterable[str], separator: str = "") -> list[str]:
     taken: dict[str, None] = {}
     for name in names:
         candidate, number = name, 1
         while candidate in taken:
             number += 1
-            candidate = f"{name}{number}"
+            candidate = f"{name}{separator}{number}"
         taken[candidate] = None
     return list(taken)

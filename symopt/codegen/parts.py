@@ -10,16 +10,15 @@ from symopt.codegen.body import Binding, Body, Level, Operand, Place
 from symopt.codegen.target import Target
 from symopt.errors import DeviceError
 from symopt.graph.coding import block_rows, is_blocked, stored_bytes
-from symopt.graph.lengths import is_batched
 from symopt.graph.node import Node
+from symopt.graph.tensor import has_fixed_size
 
 _WHOLE_CHUNKS = Target("cpu").chunk  # and a multiple of every GPU chunk
 
 
 def part_length(tensor: Node, largest: int) -> int:
     """Elements in each part: whole rows and whole chunks. 0 if it need not or cannot be cut."""
-    has_fixed_size = tensor.attr.duplicates is None and not is_batched(*tensor.shape)
-    if not has_fixed_size or stored_bytes(tensor) <= largest:
+    if not has_fixed_size(tensor) or stored_bytes(tensor) <= largest:
         return 0
     unit = math.lcm(block_rows(tensor.shape)[1] if tensor.ndim > 1 else 1, _WHOLE_CHUNKS)
     return int(largest // tensor.attr.storage.itemsize // unit * unit)

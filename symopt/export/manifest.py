@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from symopt.codegen.kernel import Kernel
-from symopt.codegen.target import SLOT_SHIFT
-from symopt.export.plan import BUILD_OPTIONS, FORMAT, Entry, Plan
+from symopt.codegen.target import BUILD_OPTIONS, SLOT_SHIFT
+from symopt.export.plan import FORMAT, Entry, Plan
 from symopt.graph.coding import EIGHT_BIT, EIGHT_BIT_VERSION
 from symopt.graph.lengths import is_batched, monomial
 from symopt.graph.node import DType

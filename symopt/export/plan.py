@@ -22,7 +22,6 @@ from symopt.runtime.memory import HostMemory
 from symopt.runtime.tables import Layout
 
 FORMAT = 1
-BUILD_OPTIONS = "-w -cl-denorms-are-zero"
 
 
 @dataclass(frozen=True)

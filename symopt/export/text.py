@@ -4,21 +4,16 @@ import math
 import re
 from collections.abc import Iterable
 
+from symopt.codegen.kernel import distinct
+
 _PLAIN_IN_A_NAME = re.compile(r"[^A-Za-z0-9_ ./,'\[\]-]")
 _PLAIN_IN_SOURCE = re.compile(r'[^ -~]|["\\?]')
 
 
 def exported_names(names: Iterable[str]) -> list[str]:
     """Distinct, and valid as C strings in UTF-8. Nearly every name is left as it is."""
-    taken: dict[str, None] = {}
-    for name in names:
-        candidate = valid = name.replace("\0", r"\x00").encode(errors="backslashreplace").decode()
-        number = 1
-        while candidate in taken:
-            number += 1
-            candidate = f"{valid}#{number}"
-        taken[candidate] = None
-    return list(taken)
+    valid = (name.replace("\0", r"\x00").encode(errors="backslashreplace") for name in names)
+    return distinct(map(bytes.decode, valid), "#")
 
 
 def string(text: str | None) -> str:

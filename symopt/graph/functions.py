@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from symopt.errors import GraphError
-from symopt.graph.layout import reshape as reshape
 from symopt.graph.node import FLOAT32, FLOAT64, Node, Operand, Tier, cast, derive, elementwise
 
 

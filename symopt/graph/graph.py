@@ -35,7 +35,15 @@ from symopt.graph.node import (
 from symopt.graph.ranks import Spread
 from symopt.graph.settings import Assumption, Setting
 from symopt.graph.storage import Storage
-from symopt.graph.tensor import Array, ShapeLike, Snapshots, Tensor, checked_dtype, checked_shape
+from symopt.graph.tensor import (
+    Array,
+    ShapeLike,
+    Snapshots,
+    Tensor,
+    checked_dtype,
+    checked_shape,
+    weight_of,
+)
 
 Per = Literal["element", "row", "tensor", "step"]
 Kind = Literal["signed", "square", "exact"]
@@ -309,8 +317,7 @@ class Graph:
             array[...] = encode(variable, np.broadcast_to(np.float64(tensor.fill), variable.shape))
 
     def _storage_of(self, variable: Node) -> Storage:
-        owner = variable.attr.owner
-        return self._storage.get(variable if owner is None else owner, _DEFAULT_STORAGE)
+        return self._storage.get(weight_of(variable), _DEFAULT_STORAGE)
 
     def _companion(self, weight: Node) -> Node | None:
         wanted = self._storage[weight].companion(weight) if weight in self._storage else None

@@ -10,7 +10,7 @@ from symopt.errors import GraphError
 from symopt.graph.lengths import Shape
 from symopt.graph.node import Node, derive
 from symopt.graph.operations import OPERATIONS
-from symopt.graph.tensor import Array
+from symopt.graph.tensor import Array, weight_of
 
 # Takes this rank's float64 values, and returns one row of them for each rank.
 Gather = Callable[[Array], Array]
@@ -38,7 +38,7 @@ def spread_of(x: Node) -> Spread | None:
         if node.op in ("total", "exchange"):
             continue
         if node.op in ("variable", "input"):
-            spread = spreads.get(node if node.attr.owner is None else node.attr.owner)
+            spread = spreads.get(weight_of(node))
             if spread is not None and (node.shape or spread.full_shape is None):
                 return spread
         operands = node.args[:1] if node.op == "carry" else node.args

@@ -62,6 +62,17 @@ class Snapshots:
             self._file.readinto(as_bytes(array).data)
 
 
+def weight_of(tensor: Node) -> Node:
+    """The weight whose state this is, or else the tensor itself."""
+    owner: Node | None = tensor.attr.owner
+    return tensor if owner is None else owner
+
+
+def has_fixed_size(tensor: Node) -> bool:
+    """Indices are left out too, since their keys take memory under the same name."""
+    return not (tensor.attr.duplicates or tensor.dtype.kind == "i" or is_batched(*tensor.shape))
+
+
 def as_bytes(contiguous: Array) -> Array:
     return contiguous.reshape(-1).view(np.uint8)
 

@@ -15,6 +15,7 @@ import numpy as np
 from symopt.codegen.body import Place
 from symopt.codegen.kernel import Kernel
 from symopt.codegen.scratch import READBACKS, Region
+from symopt.codegen.target import BUILD_OPTIONS, GROUPS_PER_UNIT
 from symopt.errors import DeviceError
 from symopt.graph.evaluate import needed_inputs
 from symopt.graph.lengths import is_batched, length_at, shape_at
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 # The arguments of pyopencl's enqueue: queue, kernel, global size, local size.
 Launch = tuple[Any, Any, tuple[int], tuple[int]]
 
-_GROUPS_PER_UNIT = 32
 _build_lock = threading.Lock()
 
 
@@ -41,8 +41,7 @@ _build_lock = threading.Lock()
 def build(context: Any, device: Any, source: str) -> Any:
     import pyopencl as cl
 
-    # Moments that see only zero gradients turn subnormal, which slows a CPU tenfold.
-    options = ["-w", "-cl-denorms-are-zero"]
+    options = BUILD_OPTIONS.split()
     rounds_exactly = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
     if rounds_exactly and not device.type & cl.device_type.CPU:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")  # or 21 / 7 may fall short of 3
@@ -125,7 +124,7 @@ class OpenCLExecutable(Executable):
         chunks = sum(kernel.chunks(kernel.bindings[row]) for row in rows)
         if kernel.target.kind == "cpu":
             return queue, built, (min(chunks, threads),), (1,)
-        groups = min(chunks, _GROUPS_PER_UNIT * queue.device.max_compute_units)
+        groups = min(chunks, GROUPS_PER_UNIT * queue.device.max_compute_units)
         return queue, built, (groups * kernel.target.group_size,), (kernel.target.group_size,)
 
     def _step(self, queue: Any, launches: list[Launch]) -> list[Any]:

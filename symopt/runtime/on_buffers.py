@@ -15,11 +15,10 @@ from symopt.codegen.program import Program
 from symopt.codegen.scratch import Region
 from symopt.codegen.target import SLOT_SHIFT
 from symopt.errors import DeviceError
-from symopt.graph.lengths import is_batched
 from symopt.graph.node import Node
 from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step
-from symopt.graph.tensor import Array
+from symopt.graph.tensor import Array, has_fixed_size
 from symopt.runtime.buffers import BufferMemory, part_of
 from symopt.runtime.feeds import indices_on_host, is_device_array, on_host
 from symopt.runtime.keys import NO_KEYS, DeviceSorter, sorted_keys
@@ -58,7 +57,6 @@ class BufferExecutable(OpenCLExecutable):
             if parted and region._replace(part=0) in parted
         ]
         self._staging: dict[Region, Block] = {}
-        self._sorted: dict[Node, Any] = {}
         self._pattern: object = None
         self._batches: list[_Batch] = []
         self._launches: list[Launch] = []
@@ -128,9 +126,8 @@ class BufferExecutable(OpenCLExecutable):
         if fed.indices.size and self._buffers.borrow(fed.indices) is not None:
             for queue in self._queues_of([fed.indices]):
                 queue.finish()
-            self._sorted[node] = self._sorter.keys(fed.indices, node.shape[0])
-            if self._sorted[node] is not None:
-                return self._sorted[node]
+            if (keys := self._sorter.keys(fed.indices, node.shape[0])) is not None:
+                return keys
         return sorted_keys(indices_on_host(node, fed.indices))
 
     @cached_property
@@ -152,13 +149,13 @@ class BufferExecutable(OpenCLExecutable):
     def _stage(self, region: Region, size: int) -> Block:
         """Room for a fed host array. Dense inputs get theirs together, to share few buffers."""
         node = cast(Node, region.node)
-        if not _has_fixed_size(node):
+        if not has_fixed_size(node):
             try:
                 (self._staging[region],) = self._buffers.allocate([size + size // 2])
             except MemoryError as error:
                 raise DeviceError(f"Cannot allocate {size:,} bytes for {node!r}: {error}") from None
         else:
-            dense = [each for each in self.step.inputs if _has_fixed_size(each)]
+            dense = [each for each in self.step.inputs if has_fixed_size(each)]
             regions = (Region("input", each) for each in dense)
             self._staging.update(zip(regions, self._store.allocate(dense), strict=True))
         return self._staging[region]
@@ -213,7 +210,3 @@ class BufferExecutable(OpenCLExecutable):
         for slot in range(len(slots), kernel.target.buffer_slots):
             launch[1].set_arg(_FIRST_BUFFER_ARGUMENT + slot, None)
         return _Batch(launch, kernel.stage, list(slots), [None] * len(slots))
-
-
-def _has_fixed_size(node: Node) -> bool:
-    return not (node.attr.duplicates or node.dtype.kind == "i" or is_batched(*node.shape))

@@ -9,7 +9,7 @@ from symopt.errors import DeviceError, InputError
 from symopt.graph.coding import stored_bytes, stored_shape
 from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, INT64, DType, Node, Tier
-from symopt.graph.tensor import Array
+from symopt.graph.tensor import Array, weight_of
 from symopt.runtime.feeds import on_host
 from symopt.runtime.memory import Block, HostMemory, Memory, view
 
@@ -88,7 +88,7 @@ class Store:
         return fits
 
     def order_of(self, variable: Node) -> tuple[int, ...] | None:
-        weight = _weight_of(variable)
+        weight = weight_of(variable)
         return self.orders.get(weight) if variable.shape == weight.shape else None
 
     def in_axis_order(self, variable: Node, packed: Array) -> Array:
@@ -163,11 +163,6 @@ def copy_into(target: Any, array: Array) -> None:
         target[...] = array
     elif target.size:
         target.set(np.asarray(array, order="C" if target.flags.c_contiguous else "F"))
-
-
-def _weight_of(variable: Node) -> Node:
-    owner: Node | None = variable.attr.owner
-    return variable if owner is None else owner
 
 
 def _traits(variable: Node) -> tuple[object, ...]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from symopt.graph.node import Node, constant_value, reachable
+from symopt.graph.tensor import weight_of
 from symopt.symbolic import notation
 from symopt.symbolic.notation import Term
 
@@ -95,11 +96,6 @@ def _product(node: Node, factors: list[Term]) -> Term:
     return notation.operation("matmul", [notation.transposed(x) if t else x for x, t in pairs])
 
 
-def _owner(variable: Node) -> Node:
-    owner: Node | None = variable.attr.owner
-    return variable if owner is None else owner
-
-
 class _Printer:
     def __init__(self, nodes: list[Node], outputs: list[Node]) -> None:
         self._assigns = [node for node in nodes if node.op == "assign"]
@@ -151,7 +147,7 @@ class _Printer:
             conditions = () if update is None else _conditions(update)
             terms = tuple(self._terms[condition].within(notation.AND) for condition in conditions)
             owners = lines.setdefault(_Line(name, term, terms), [])
-            owners += [] if update is None else [_owner(update.attr[0]).name]
+            owners += [] if update is None else [weight_of(update.attr[0]).name]
         return lines
 
     def _needs_name(self, node: Node, term: Term) -> bool:
@@ -246,8 +242,8 @@ def _mixes(nodes: list[Node], op: str) -> bool:
     for node in nodes:
         leaf = node.attr[0] if node.op == "assign" else node
         found = {sources[operand] for operand in _operands(node) if operand in sources}
-        if leaf.op == op and _is_float(_owner(leaf)):
-            found.add(_owner(leaf))
+        if leaf.op == op and _is_float(weight_of(leaf)):
+            found.add(weight_of(leaf))
         if node.op != "total" and found:
             if len(found) > 1:
                 return True

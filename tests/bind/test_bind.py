@@ -378,3 +378,13 @@ def test_a_misspelt_group_can_be_removed_in_mid_training():
     optimizer.configure("w", lr_mult=4)  # as many groups as before
     stepper.step([np.ones(1)])
     assert w == -4 - 4 * 1.75
+
+
+def test_discarded_micro_batches_do_not_reach_the_next_step():
+    weights = [np.zeros(2, np.float32)]
+    stepper = so.bind(so.SGD(1.0), weights)
+    stepper.accumulate([np.full(2, 100, np.float32)])
+    stepper.discard()
+    stepper.accumulate([np.ones(2, np.float32)])
+    stepper.step([np.full(2, 3, np.float32)])
+    assert weights[0].tolist() == [-2, -2]
