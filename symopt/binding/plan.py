@@ -3,7 +3,7 @@
 import functools
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -50,7 +50,6 @@ class Options:
     report: tuple[str, ...] = ()  # values exposed for each weight that a step returns
     duplicates: str | Mapping[str, str] = "sum"  # these two for all tables, or by name
     unlisted: str | Mapping[str, str] = "skip"
-    team: Callable[..., None] | None = None  # see `Runtime.borrow_threads`
 
     @staticmethod
     def checked(
@@ -83,9 +82,7 @@ class Options:
         # Host arrays stay on the CPU unless the user says otherwise, so that none crosses a bus.
         default = os.environ.get(ENVIRONMENT_VARIABLE) or "cpu"
         device = default if self.device is None else self.device
-        runtime = Runtime(graph, device, threads=self.threads, target=self.target)
-        runtime.borrow_threads(self.team)
-        return runtime
+        return Runtime(graph, device, threads=self.threads, target=self.target)
 
 
 class Plan:

@@ -18,13 +18,11 @@ from symopt.binding.identity import Identities
 from symopt.binding.plan import Plan
 from symopt.errors import InputError
 from symopt.graph.ranks import Spread
-from symopt.graph.sparse import SparseRows
 from symopt.optimizers.scope import Scope
 from symopt.runtime.on_host import HostExecutable
 from symopt.torch.distributed import default_threads, refuse_tiles, spread_of
 from symopt.torch.groups import GroupLink, core_of
 from symopt.torch.members import Member, names_of, traits
-from symopt.torch.openmp import parallel_region, pause_threads_for
 from symopt.torch.places import Places
 from symopt.torch.state import StateLink
 from symopt.torch.tensors import (
@@ -43,7 +41,6 @@ if TYPE_CHECKING:
 Masks = Mapping[Tensor, Tensor]
 
 _params_of = itemgetter("params")
-_PASSES_OVER_A_ROW = 5  # roughly: the gradient, and the weight and one state both ways
 # An empty tensor has no address, but has a step all the same.
 _SOMEWHERE = np.zeros(64, np.uint8)
 
@@ -102,7 +99,7 @@ class Link:
         varied = () if earlier is None else earlier._groups.varied
         self._groups = GroupLink(owner._rule, owner._first, groups, names, owner._keys(), varied)
         threads = default_threads() if owner._options.threads is None else owner._options.threads
-        options = replace(owner._options, threads=threads, team=parallel_region())
+        options = replace(owner._options, threads=threads)
         self.plan = plan = Plan(self._groups.optimizer, slots, options)
         refuse_tiles(plan, self.params)
         averages, core = Scope.of(self._groups.core, plan.graph).averages, self._groups.core
@@ -119,7 +116,6 @@ class Link:
         self._plain_grads: Any = None  # a test for gradients that can all be used as they lie
         self._empty = [k for k, weight in enumerate(plan.weights) if not weight.size]
         self._host: HostExecutable | None = None
-        self._traffic = 0  # in bytes, without the rows of sparse gradients
 
     def follow(self, owner: Compiled) -> bool:
         """Catch up with all that the user changed. Returns False if that takes a new link."""
@@ -174,7 +170,6 @@ class Link:
         else:
             grads = [param.grad for param in self.params]
         fed: Any = None
-        traffic = self._traffic
         if self._plain_grads is not None and not masks and self._plain_grads(*grads):
             addresses = list(map(address_of, grads))
             for k in self._empty:
@@ -188,11 +183,7 @@ class Link:
             if values is None:
                 return None
             fed = self._fed(values)
-            rows = sum(each.values.nbytes for each in values if isinstance(each, SparseRows))
-            traffic = self._traffic + _PASSES_OVER_A_ROW * rows
             stepped = [p for p, grad in zip(self.params, grads, strict=True) if grad is not None]
-        if (runtime := self.plan.runtime).team is None:
-            pause_threads_for(traffic, runtime.device.threads)
 
         state, before = self.state, self.state.clock()
         shown = None if owner._shows_all else grads
@@ -242,8 +233,7 @@ class Link:
     def _compile(self) -> None:
         executable = self.plan.executable
         if self._host is None and isinstance(executable, HostExecutable):
-            cost = executable.program.cost_for(0)
-            self._traffic, self._host = cost.bytes_read + cost.bytes_written, executable
+            self._host = executable
 
     def _fed(self, values: list[Any]) -> Any:
         """The arguments of `run_at`, or on another device that of `run`."""
