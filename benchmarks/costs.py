@@ -82,7 +82,7 @@ def memory_overhead(setup: Setup) -> Outcome:
 def state_size(rule: str, setup: Setup) -> Outcome:
     tensors = Tensors("GPT-2", setup)
     graph, _, _ = fronts.update_graph(RECIPES[rule], tensors)
-    state = [node for node in graph.variables.values() if node.attr.owner is not None]
+    state = [node for node in graph.variables.values() if node.tensor.owner is not None]
     size = sum(map(stored_bytes, state)) / tensors.elements
     return Outcome({"bytes a parameter": {SYMOPT: size}})
 

@@ -87,7 +87,7 @@ def _symopt_step(optimizer: so.Optimizer, lookups: Lookups, setup: Setup) -> Ste
     for table in tables:
         runtime.write(table, lookups.table())
     for variable in graph.variables.values():  # touches every page, as the peers' zeros do
-        if variable.ndim and variable.attr.owner is not None:
+        if variable.ndim and variable.tensor.owner is not None:
             runtime.write(variable, np.zeros(variable.shape, np.float32))
     values = [resident(runtime.device, each) for each in lookups.values]
     feeds = itertools.cycle(

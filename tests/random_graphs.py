@@ -76,7 +76,7 @@ class RandomGraph:
             if self._chance(0.5)
         ]
         # Sparse gradients and 8-bit state are reduced by whole rows or not at all.
-        self._any_axes = not sparse and all(each.attr.storage != np.uint8 for each in state)
+        self._any_axes = not sparse and all(each.tensor.storage != np.uint8 for each in state)
         values = [*state, weight, grad]
         for _ in range(length):
             values.append(self._operation(values, grad))

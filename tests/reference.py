@@ -14,12 +14,14 @@ def random_feeds(graph, rng, batch=5):
         if node in limits:
             feeds[node] = rng.integers(0, limits[node][0], shape)
             continue
-        if node.attr.duplicates:
+        if node.tensor.duplicates:
             indices = rng.integers(0, max(shape[0], 1), (shape[0] * 2 + 2) // 3)
             shape = indices.shape + shape[1:]
         values = rng.standard_normal(shape)
-        values = values > 0 if node.dtype == bool else values.astype(node.attr.storage)
-        feeds[node] = so.SparseRows(indices, values) if node.attr.duplicates else np.asarray(values)
+        values = values > 0 if node.dtype == bool else values.astype(node.tensor.storage)
+        feeds[node] = (
+            so.SparseRows(indices, values) if node.tensor.duplicates else np.asarray(values)
+        )
     return feeds
 
 
@@ -82,10 +84,10 @@ def assert_each_step_matches_evaluator(graph, updates, outputs, feeds, **backend
 def assert_same_state(runtime, reference, same_noise=True):
     for name, variable in reference.graph.variables.items():
         actual, expected = runtime.read(name), reference.read(name)
-        if variable.attr.role == "compensation":  # it jumps where its weight rounds the other way
-            weight = variable.attr.owner.name
+        if variable.tensor.role == "compensation":  # it jumps where its weight rounds the other way
+            weight = variable.tensor.owner.name
             actual, expected = actual + runtime.read(weight), expected + reference.read(weight)
-        assert_rounds_alike(actual, expected, variable.attr.storage, name, same_noise)
+        assert_rounds_alike(actual, expected, variable.tensor.storage, name, same_noise)
 
 
 def state_of(runtime):

@@ -44,8 +44,8 @@ def test_each_kernel_is_one_box_of_the_drawing(require, name):
 
 def test_what_one_kernel_leaves_leads_to_the_next():
     dot = so.lower(*EXAMPLES["clipped_momentum"]()).explain(show=False).dot
-    assert "reduce_0_w1 -> fold_1_r0" in dot
-    assert "fold_1_w1 -> update_2_" in dot
+    assert "reduce_0_w1 -> combine_1_r0" in dot
+    assert "combine_1_w1 -> update_2_" in dot
 
 
 def test_names_stay_text_in_reports_and_drawings(require, tmp_path):

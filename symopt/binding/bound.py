@@ -70,8 +70,8 @@ class Bound:
         source, store = old.runtime.store, new.runtime.store
         kept = {name: value for name, value in self.idle.items() if value[0] in arrays}
         for name, node in old.graph.variables.items():
-            owner = node.attr.owner
-            is_state = owner.name in arrays if owner is not None else node.attr.role != "weight"
+            owner = node.tensor.owner
+            is_state = owner.name in arrays if owner is not None else node.tensor.role != "weight"
             if not is_state or not (node in source.blocks or node in source.slots):
                 continue
             successor = new.graph.variables.get(name)

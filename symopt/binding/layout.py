@@ -37,13 +37,13 @@ def order_bound(graph: Graph, fed_for: Mapping[Node, Node]) -> set[Node | None]:
         weights = {weight for arg in node.args if arg.shape for weight in weights_of[arg]}
         if node.op == "variable":
             weights = {weight_of(node)}
-        elif node.op in ("input", "listed"):
-            weights = {fed_for.get(graph.inputs[node.attr.name])}
+        elif node.op in ("input", "indexed_rows"):
+            weights = {fed_for.get(graph.inputs[node.tensor.name])}
         weights_of[node] = weights or {None}
         if node.shape:
             (weight, *others) = weights_of[node]
             whole = not others and weight is not None and node.shape == weight.shape
-            is_sparse = node.op == "input" and node.attr.duplicates
+            is_sparse = node.op == "input" and node.tensor.duplicates
             blind = whole and node.op in _POSITION_BLIND and not is_sparse and not is_blocked(node)
         else:
             blind = node.op in ("reduce", "carry", "variable")

@@ -208,14 +208,14 @@ class Plan:
             successor = self.graph.variables.get(weight.name)
             if successor is not None and successor.shape == weight.shape:
                 self.runtime.originals[successor] = original.astype(
-                    successor.attr.storage, copy=False
+                    successor.tensor.storage, copy=False
                 )
 
 
 def _packed(grad: Any, node: Node, order: Order) -> Any:
     """`grad` with its elements in the order in which those of its weight lie."""
     if isinstance(grad, list | tuple):
-        grad = np.asarray(grad, node.attr.storage)
+        grad = np.asarray(grad, node.tensor.storage)
     if getattr(grad, "shape", None) != node.shape:
         return grad  # None, or for the runtime to refuse
     if not is_device_array(grad):

@@ -69,10 +69,10 @@ def run(options: argparse.Namespace) -> int:
 def _profile(step: so.Executable, rows: int | None) -> Profile:
     rng, feeds = np.random.default_rng(0), {}
     for node in step.step.inputs:
-        shape, sparse = node.shape, node.attr.duplicates
+        shape, sparse = node.shape, node.tensor.duplicates
         if sparse and rows is not None:
             shape = (min(rows, shape[0]), *shape[1:])
-        values = np.asarray(rng.standard_normal(shape, np.float32), node.attr.storage)
+        values = np.asarray(rng.standard_normal(shape, np.float32), node.tensor.storage)
         feeds[node] = resident(step.runtime.device, values)
         if sparse:
             indices = rng.choice(node.shape[0], shape[0], replace=False)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from symopt.codegen import codecs
-from symopt.codegen.body import Level, Store
 from symopt.codegen.expressions import Expressions, literal
 from symopt.codegen.kernel import Kernel
+from symopt.codegen.passes.body import Level, Store
 from symopt.codegen.prelude import C_TYPES, STORAGE_TYPES, Prelude, block
 from symopt.codegen.tiles import tile_lines
 from symopt.graph.coding import BLOCK
@@ -53,7 +53,7 @@ class ChunkFunction:
     def _pieces(self) -> list[str]:
         """A chunk is one piece of the tensor, or several if their number follows the batch."""
         lines, pieces = [], "(tensor->size + tensor->chunk - 1) / tensor->chunk"
-        piece = "piece" if self.body.elastic else "chunk"
+        piece = "piece" if self.body.dynamic else "chunk"
         if self.body.product is None:
             work = self._range(piece)
         else:
@@ -70,10 +70,10 @@ class ChunkFunction:
         else:
             work += self._part_pointers(dict.fromkeys(self._streams(), "begin"))
             work += self._final_sweep("begin", "end")
-        if not self.body.elastic:
+        if not self.body.dynamic:
             return lines + work
         lines.append(f"const long pieces = {pieces};")
-        chunks = self.kernel.target.listed_chunks
+        chunks = self.kernel.target.dynamic_chunks
         return lines + block(f"for (long piece = chunk; piece < pieces; piece += {chunks})", work)
 
     def _at(self, level: Level, phase: int = 0) -> list[int]:
@@ -123,24 +123,24 @@ class ChunkFunction:
         operands = enumerate(self.body.operands)
         return [k for k, each in operands if each.level is Level.ELEMENT and not each.strides]
 
-    def _gate(self, level: Level) -> list[str]:
-        return [self.c[k] for k in self.body.gate if self.body.instructions[k].level is level]
+    def _predicate(self, level: Level) -> list[str]:
+        return [self.c[k] for k in self.body.predicate if self.body.instructions[k].level is level]
 
     def _range(self, piece: str) -> list[str]:
         """A chunk with nothing to do is empty, so that it meets every barrier all the same."""
-        if self.body.listed is None:
+        if self.body.indexed is None:
             lines = [f"const long begin = {piece} * tensor->chunk;"]
             end = "MIN(begin + tensor->chunk, tensor->size)"
         else:
-            keys, chunks = self.names[self.body.listed], self.kernel.target.listed_chunks
+            keys, chunks = self.names[self.body.indexed], self.kernel.target.dynamic_chunks
             least = "GROUP_SIZE / team" if self.gpu else "tensor->chunk"
             lines = [
                 f"const long length = MAX((KEY_COUNT({keys}) + {chunks - 1}) / {chunks}, {least});",
                 f"const long begin = start_of_run({keys}, chunk * length);",
             ]
             end = f"start_of_run({keys}, (chunk + 1) * length)"
-        if gate := self._gate(Level.TENSOR):
-            end = f"{' && '.join(gate)} ? {end} : begin"
+        if predicate := self._predicate(Level.TENSOR):
+            end = f"{' && '.join(predicate)} ? {end} : begin"
         return [*lines, f"const long end = {end};"]
 
     def _rows(self) -> list[str]:
@@ -154,10 +154,10 @@ class ChunkFunction:
         inner += self._part_pointers(
             {each.attr: f"{self.c[each.args[0]]} * width" for each in lookups}
         )
-        live = " && ".join(["live", *self._gate(Level.ROW)])
+        live = " && ".join(["live", *self._predicate(Level.ROW)])
         if self.gpu:
             inner.append(f"const int active = {live};")
-        elif self._gate(Level.ROW):
+        elif self._predicate(Level.ROW):
             inner.append(f"if (!({live})) continue;")
         if not self.gpu:
             inner += self.c.sum_repeats()
@@ -175,7 +175,7 @@ class ChunkFunction:
             # Every member has read the row's old values before one of them stores the new.
             stores = ["barrier(CLK_GLOBAL_MEM_FENCE);", *block("if (active && !member)", stores)]
         inner += stores + ["barrier(CLK_GLOBAL_MEM_FENCE);"] * (self.gpu and self.body.sequential)
-        looked_up = [self.names[k] for k in self.keys if k != self.body.listed]
+        looked_up = [self.names[k] for k in self.keys if k != self.body.indexed]
         cursors = [f"long {keys}_last = 0;" for keys in looked_up]
         if self.gpu:
             return cursors + block(
@@ -187,14 +187,14 @@ class ChunkFunction:
         """Sets `row`, `live`, and the run of keys that each sparse gradient has for the row."""
         lines = ["const long k = at + get_local_id(0) / team;"] * self.gpu
         live = "k < end" if self.gpu else "1"
-        if self.body.listed is None:
+        if self.body.indexed is None:
             lines += [
                 f"const int live = {live};",
                 f"const long row = {'live ? k : 0' if self.gpu else 'k'};",
             ]
             following = "k + 1"
         else:
-            keys = self.names[self.body.listed]
+            keys = self.names[self.body.indexed]
             following = f"{keys}_last"
             last = "k + 1" if self.body.sequential else f"end_of_run({keys}, k)"
             if self.gpu:
@@ -207,7 +207,7 @@ class ChunkFunction:
                 f"const long {keys}_first = k, {keys}_last = {last};",
                 *([] if self.gpu else self._prefetch_rows(keys)),
             ]
-        for keys in (self.names[k] for k in self.keys if k != self.body.listed):
+        for keys in (self.names[k] for k in self.keys if k != self.body.indexed):
             lines += [
                 f"const long {keys}_first = first_key_from({keys}, {keys}_last, row);",
                 f"if (live) {keys}_last = first_key_from({keys}, {keys}_first, row + 1);",
@@ -250,7 +250,7 @@ class ChunkFunction:
         if not stores:
             return []
         inner = self._elements([k for store in stores for k in (store.value, *store.conditions)])
-        if not self.gpu and self.body.listed is None and self.body.product is None:
+        if not self.gpu and self.body.indexed is None and self.body.product is None:
             prefetch = (
                 f"PREFETCH((size_t)({self.names[k]} + i) + {_PREFETCH_BYTES});"
                 for k in self._streams()

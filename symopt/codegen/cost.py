@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from symopt.codegen.body import Binding, Body, Level, Place
 from symopt.codegen.kernel import Kernel
+from symopt.codegen.passes.body import Binding, Body, Level, Place
 from symopt.errors import InputError, near_matches
 from symopt.graph.coding import stored_bytes, stored_shape
 from symopt.graph.lengths import length_at
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from symopt.codegen.program import Program
 
 # How many different rows the sparse and integer inputs name: one number, or one for each by name.
-Rows: TypeAlias = int | Mapping[str, int] | None
+RowCounts: TypeAlias = int | Mapping[str, int] | None
 
 _KEY_BYTES = 8
 
@@ -46,37 +46,37 @@ class Cost:
         return self.bytes_read + self.bytes_written
 
 
-class _Listed(NamedTuple):
+class _Indexed(NamedTuple):
     """What a sparse or integer input names."""
 
     indices: int
     rows: int  # different ones
 
 
-def program_cost(program: Program, rows: Rows, batch: int) -> Cost:
-    listed = _listed(program.step, rows, batch)
-    work = [_work(kernel, listed, batch) for kernel in program.kernels]
+def program_cost(program: Program, rows: RowCounts, batch: int) -> Cost:
+    indexed = _indexed(program.step, rows, batch)
+    work = [_work(kernel, indexed, batch) for kernel in program.kernels]
     flops, read, written = (sum(each[k] for each in work) for k in range(3))
     scratch = sum(program.scratch.sizes_at(batch).values())
     return Cost(flops, read, written, len(work), _state_bytes(program.step.variables), scratch)
 
 
-def kernel_costs(program: Program, rows: Rows, batch: int) -> dict[str, Cost]:
+def kernel_costs(program: Program, rows: RowCounts, batch: int) -> dict[str, Cost]:
     """By the kernels' names, in launch order."""
-    listed, costs = _listed(program.step, rows, batch), {}
+    indexed, costs = _indexed(program.step, rows, batch), {}
     sizes = program.scratch.sizes_at(batch)
     for kernel in program.kernels:
         places = {place for binding in kernel.bindings for place in binding.places}
         state = _state_bytes(place.node for place in places if place.kind == "variable")
         regions = {program.scratch.locate(place)[0] for place in places}
         scratch = sum(sizes.get(region, 0) for region in regions)
-        costs[kernel.name] = Cost(*_work(kernel, listed, batch), 1, state, scratch)
+        costs[kernel.name] = Cost(*_work(kernel, indexed, batch), 1, state, scratch)
     return costs
 
 
-def _listed(step: Step, rows: Rows, batch: int) -> dict[Node, _Listed]:
+def _indexed(step: Step, rows: RowCounts, batch: int) -> dict[Node, _Indexed]:
     _check_count("The batch size", batch)
-    tables = {node: node.shape[0] for node in step.inputs if node.attr.duplicates}
+    tables = {node: node.shape[0] for node in step.inputs if node.tensor.duplicates}
     tables |= {node: limit for node, (limit, _) in step.index_limits.items()}
     names = {node.name: node for node in tables}
     if not isinstance(rows, Mapping):
@@ -85,8 +85,8 @@ def _listed(step: Step, rows: Rows, batch: int) -> dict[Node, _Listed]:
         if name not in names:
             raise InputError(f"No input named {name!r} lists rows. {near_matches(name, names)}")
         tables[names[name]] = min(_check_count(f"The rows of {name!r}", count), tables[names[name]])
-    indices = {n: tables[n] if n.attr.duplicates else length_at(n.size, batch) for n in tables}
-    return {node: _Listed(count, min(count, tables[node])) for node, count in indices.items()}
+    indices = {n: tables[n] if n.tensor.duplicates else length_at(n.size, batch) for n in tables}
+    return {node: _Indexed(count, min(count, tables[node])) for node, count in indices.items()}
 
 
 def _check_count(label: str, count: object) -> int:
@@ -96,27 +96,29 @@ def _check_count(label: str, count: object) -> int:
 
 
 def _state_bytes(variables: Iterable[Node]) -> int:
-    return sum(stored_bytes(node) for node in variables if node.attr.role != "weight")
+    return sum(stored_bytes(node) for node in variables if node.tensor.role != "weight")
 
 
-def _work(kernel: Kernel, listed: dict[Node, _Listed], batch: int) -> tuple[int, int, int]:
+def _work(kernel: Kernel, indexed: dict[Node, _Indexed], batch: int) -> tuple[int, int, int]:
     """Flops, bytes read and bytes written. What a pass reads twice counts once: a cache has it."""
     body, arithmetic = kernel.body, _arithmetic(kernel.body)
     flops = read = written = 0
     for symbolic in kernel.bindings:
         binding = symbolic.at(batch)
         rows = binding.size
-        if body.listed is not None:
-            rows = min(rows, listed[binding.places[body.listed].node].rows)
+        if body.indexed is not None:
+            rows = min(rows, indexed[binding.places[body.indexed].node].rows)
         visits = {Level.TENSOR: 1, Level.ROW: rows, Level.ELEMENT: rows * binding.width}
         flops += sum(count * visits[level] for level, count in arithmetic.items())
         if body.product is not None:
             per_term = 1 if body.product.attr.left is None else 2
             flops += per_term * visits[Level.ELEMENT] * binding.depth
-        for number, elements in _elements_read(body, binding, visits, listed, batch).items():
+        for number, elements in _elements_read(body, binding, visits, indexed, batch).items():
             read += elements * body.operands[number].storage.itemsize
             read += _scales(binding.places[number], binding, rows)
-        read += sum(listed[p.node].indices * _KEY_BYTES for p in binding.places if p.kind == "keys")
+        read += sum(
+            indexed[p.node].indices * _KEY_BYTES for p in binding.places if p.kind == "keys"
+        )
         for store in body.stores:
             elements = kernel.chunks(symbolic) if store.reduction else visits[store.level]
             written += elements * body.operands[store.operand].storage.itemsize
@@ -125,7 +127,11 @@ def _work(kernel: Kernel, listed: dict[Node, _Listed], batch: int) -> tuple[int,
 
 
 def _elements_read(
-    body: Body, binding: Binding, visits: dict[Level, int], listed: dict[Node, _Listed], batch: int
+    body: Body,
+    binding: Binding,
+    visits: dict[Level, int],
+    indexed: dict[Node, _Indexed],
+    batch: int,
 ) -> dict[int, int]:
     """By operand."""
     counts = {}
@@ -133,7 +139,7 @@ def _elements_read(
         for number in each.reads:
             whole = length_at(binding.places[number].node.size, batch)
             if each.op == "merge":
-                counts[number] = listed[binding.places[each.attr[0]].node].indices * binding.width
+                counts[number] = indexed[binding.places[each.attr[0]].node].indices * binding.width
             elif each.op == "product":
                 counts[number] = whole
             elif each.op == "lookup" or binding.places[number].kind == "partials":

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from symopt.codegen import codecs
-from symopt.codegen.body import Instruction, Level, Store
 from symopt.codegen.kernel import Kernel, label_of
+from symopt.codegen.passes.body import Instruction, Level, Store
 from symopt.codegen.prelude import C_TYPES, STORAGE_TYPES, Prelude, vector_type
 from symopt.graph.coding import BFLOAT16, BLOCK, FLOAT16
 from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
@@ -61,7 +61,7 @@ class Expressions:
         self.lanes = kernel.lanes
         self.instructions = kernel.body.instructions
         body = kernel.body
-        self._roots = {*body.gate, *(k for s in body.stores for k in (s.value, *s.conditions))}
+        self._roots = {*body.predicate, *(k for s in body.stores for k in (s.value, *s.conditions))}
         self._uses = Counter(arg for each in self.instructions for arg in each.args)
         self._user = {arg: each for each in self.instructions for arg in each.args}
         self._text: dict[int, str] = {}
@@ -170,7 +170,7 @@ class Expressions:
                 if self.kernel.target.kind == "gpu":
                     return "tile[(at - begin) / (GROUP_SIZE / team)]"
                 return "tile[row - begin][(i - row_begin) / 16]"
-            case "listed":
+            case "indexed_rows":
                 keys = self.kernel.operand_names[attr]
                 return f"{keys}_first < {keys}_last"
             case "merge":

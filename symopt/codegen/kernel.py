@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from symopt.codegen.body import Binding, Body, Place
-from symopt.codegen.dataflow import STAGE_STRIDE
+from symopt.codegen.passes.body import Binding, Body, Place
+from symopt.codegen.passes.dataflow import STAGE_STRIDE
 from symopt.codegen.target import Target
 from symopt.graph.coding import BLOCK
 from symopt.graph.lengths import is_batched, length_at, shape_at
@@ -107,9 +107,9 @@ class Kernel:
 
     def chunk_length(self, binding: Binding) -> int:
         """Elements, rows or the least number of keys in one of this tensor's chunks."""
-        if self.is_fold:
+        if self.combines:
             return max(binding.size, 1)
-        if self.body.listed is not None and self.target.kind == "gpu":
+        if self.body.indexed is not None and self.target.kind == "gpu":
             return 1
         if self.body.product is not None:
             return self.target.tile_rows
@@ -117,8 +117,8 @@ class Kernel:
         return max(self.target.chunk // width, 1)
 
     def chunks(self, binding: Binding) -> int:
-        if self.body.listed is not None or self.body.elastic:
-            return self.target.listed_chunks
+        if self.body.indexed is not None or self.body.dynamic:
+            return self.target.dynamic_chunks
         across = -(-binding.width // self.tile_columns) if self.body.product is not None else 1
         return max(-(-binding.size // self.chunk_length(binding)) * across, 1)
 
@@ -128,7 +128,7 @@ class Kernel:
         return 16 * int(self.body.product.attr.vectors if self.target.kind == "cpu" else 4)
 
     @property
-    def is_fold(self) -> bool:
+    def combines(self) -> bool:
         return self.stage > 0 and self.stage % STAGE_STRIDE == 1
 
     def table(self, batch: int = 0) -> Array:
@@ -177,7 +177,7 @@ class Kernel:
 _VERBS = {
     "variable": "update",
     "partials": "reduce",
-    "folded": "fold",
+    "reduced": "combine",
     "snapshot": "copy",
     "temporary": "compute",
     "output": "compute",
@@ -191,11 +191,11 @@ def label_of(node: Node) -> str | None:
         node = node.args[0]
     label = node.graph.labels.get(node)
     if label is None and node.op == "hyper":
-        setting, position = node.attr
+        setting, position = node.cell
         label = setting.name + ("" if position is None else str(position + 1))
     elif label is None and node.op in ("variable", "input"):
-        label = node.attr.role
-    elif label is None and node.op in ("present", "listed"):
+        label = node.tensor.role
+    elif label is None and node.op in ("present", "indexed_rows"):
         label = node.op
     return label if label and _PLAIN.fullmatch(label) else None
 

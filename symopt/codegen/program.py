@@ -8,16 +8,16 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from symopt.codegen.body import Binding, Body, Place, extract, fold
-from symopt.codegen.cost import Cost, Rows, kernel_costs, program_cost
-from symopt.codegen.host import HostProgram
+from symopt.codegen.cost import Cost, RowCounts, kernel_costs, program_cost
 from symopt.codegen.kernel import Kernel
 from symopt.codegen.opencl import program_source
-from symopt.codegen.parts import with_parts
-from symopt.codegen.passes import Fusion, too_many_kernels
-from symopt.codegen.scratch import Scratch
+from symopt.codegen.passes.body import Binding, Body, Place, combine, extract
+from symopt.codegen.passes.fusion import Fusion, too_many_kernels
+from symopt.codegen.passes.hoisting import HostProgram
+from symopt.codegen.passes.parts import with_parts
+from symopt.codegen.passes.scratch import Scratch
+from symopt.codegen.passes.verify import verify
 from symopt.codegen.target import Target, as_target
-from symopt.codegen.verify import verify
 from symopt.errors import DeviceError
 from symopt.graph.graph import Graph
 from symopt.graph.limits import MOST_KERNELS
@@ -50,7 +50,7 @@ class Program:
         passes = [extract(each, fusion.term_of) for each in fusion.passes]
         if largest := target.largest_buffer:
             passes = [(with_parts(*each, largest), each[1]) for each in passes]
-        passes += [fold(node, fusion.flow.ready[node] - 1) for node in fusion.folds]
+        passes += [combine(node, fusion.flow.ready[node] - 1) for node in fusion.combined]
         self._note_counts([binding for _, binding in passes])
         self.kernels = _batch(passes, target)
         self.scratch = Scratch(self.kernels, fusion.term_of, self.host.readbacks, fusion.exchanges)
@@ -75,15 +75,15 @@ class Program:
         """What one step does, with every row of each sparse gradient listed, and a batch of 1."""
         return self.cost_for(None)
 
-    def cost_for(self, rows: Rows = None, batch: int = 1) -> Cost:
+    def cost_for(self, rows: RowCounts = None, batch: int = 1) -> Cost:
         """What one step does when each sparse gradient lists this many different rows."""
         return program_cost(self, rows, batch)
 
-    def kernel_costs(self, rows: Rows = None, batch: int = 1) -> dict[str, Cost]:
+    def kernel_costs(self, rows: RowCounts = None, batch: int = 1) -> dict[str, Cost]:
         """The cost of each kernel, by name."""
         return kernel_costs(self, rows, batch)
 
-    def explain(self, rows: Rows = None, batch: int = 1, *, show: bool = True) -> Explanation:
+    def explain(self, rows: RowCounts = None, batch: int = 1, *, show: bool = True) -> Explanation:
         """Print the equations, kernels and costs. A notebook shows the result as a drawing."""
         from symopt.explain import Explanation
 
@@ -101,10 +101,10 @@ class Program:
     def _note_counts(self, bindings: list[Binding]) -> None:
         """A weight's count goes to the device beside the corrections that come from it."""
         counts = {
-            variable.attr.owner: new.args[1]
+            variable.tensor.owner: new.args[1]
             for variable, new in self.step.assignments.items()
             if variable.dtype == INT64
-            and variable.attr.role == "step"
+            and variable.tensor.role == "step"
             and new.args[1].tier is Tier.HOST
         }
         last = max((binding.stage for binding in bindings), default=0)

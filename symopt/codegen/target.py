@@ -41,7 +41,7 @@ class Target:
         return 128 if self.kind == "cpu" else self.group_size // 4
 
     @property
-    def listed_chunks(self) -> int:
+    def dynamic_chunks(self) -> int:
         """Chunks for work whose size only a step knows: the rows of a sparse gradient, a batch."""
         return 64 if self.kind == "cpu" else 4 * self.group_size
 

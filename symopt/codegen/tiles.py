@@ -6,9 +6,9 @@ it, so whatever elementwise work follows the product is done while the tile is a
 
 from string import Template
 
-from symopt.codegen.body import Product
 from symopt.codegen.expressions import Expressions
 from symopt.codegen.kernel import Kernel
+from symopt.codegen.passes.body import Product
 from symopt.codegen.prelude import C_TYPES, vector_type
 from symopt.graph.node import FLOAT32
 

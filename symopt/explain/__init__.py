@@ -6,7 +6,7 @@ import subprocess
 from functools import cached_property
 from pathlib import Path
 
-from symopt.codegen.cost import Rows
+from symopt.codegen.cost import RowCounts
 from symopt.codegen.program import Program
 from symopt.errors import InputError
 from symopt.explain.drawing import dot_source
@@ -20,7 +20,7 @@ _NO_GRAPHVIZ = "Drawing needs Graphviz's `dot` command (apt install graphviz)"
 class Explanation:
     """`str` gives the report, and a notebook shows the drawing."""
 
-    def __init__(self, program: Program, rows: Rows, batch: int) -> None:
+    def __init__(self, program: Program, rows: RowCounts, batch: int) -> None:
         self.program = program
         self.text = report(program, rows, batch)
 

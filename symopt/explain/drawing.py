@@ -3,8 +3,8 @@
 import html
 from collections.abc import Iterator
 
-from symopt.codegen.body import Instruction
 from symopt.codegen.kernel import Kernel, label_of
+from symopt.codegen.passes.body import Instruction
 from symopt.codegen.program import Program
 from symopt.explain.names import counted, operand_name, printable, sweep_of
 from symopt.graph.node import Node
@@ -67,7 +67,7 @@ class _Drawing:
                 )
             box = self._write(kernel, store.operand, outside)
             outside += [f"{source} -> {box}" for source in value]
-            gates = (*body.gate, *store.conditions)
+            gates = (*body.predicate, *store.conditions)
             flags = [k for k in gates if body.instructions[k].op != "scalar"]
             outside += [f"{source} -> {box} [style=dashed]" for k in flags for source in sources[k]]
         connected = {word for line in outside for word in line.split(" ", 3)[:3]}

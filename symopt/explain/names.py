@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from symopt.codegen.kernel import Kernel
 
 _LONGEST = 40
-_SCRATCH = {"partials": "partial results", "folded": "total", "readback": "value for the host"}
+_SCRATCH = {"partials": "partial results", "reduced": "total", "readback": "value for the host"}
 
 
 def printable(text: str) -> str:
@@ -25,8 +25,8 @@ def operand_name(kernel: Kernel, number: int) -> str:
         return _some(f"t{place.node.index}" for place in places)
     if kind not in ("variable", "input"):
         return _SCRATCH.get(kind, kind)
-    if node.attr.owner is not None:
-        return _some(place.node.attr.role for place in places)
+    if node.tensor.owner is not None:
+        return _some(place.node.tensor.role for place in places)
     return _some(place.node.name for place in places)
 
 
@@ -37,8 +37,8 @@ def _some(names: Iterable[str]) -> str:
 
 def sweep_of(kernel: Kernel) -> str:
     body = kernel.body
-    if kernel.is_fold:
-        return "fold"
+    if kernel.combines:
+        return "combine"
     if body.product is not None:
         return "column sums" if body.product.attr.left is None else "matrix product"
-    return "listed rows" if body.listed is not None else "rows" if body.by_rows else "elements"
+    return "listed rows" if body.indexed is not None else "rows" if body.by_rows else "elements"

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from symopt.codegen.cost import Cost, Rows
+from symopt.codegen.cost import Cost, RowCounts
 from symopt.codegen.kernel import Kernel
 from symopt.codegen.program import Program
 from symopt.explain.names import counted, operand_name, sweep_of
 from symopt.symbolic.equations import Equations
 
 
-def report(program: Program, rows: Rows, batch: int) -> str:
+def report(program: Program, rows: RowCounts, batch: int) -> str:
     step = program.step
     sections = {
         "Equations": Equations(step.assignments.values(), step.outputs).text.splitlines(),
@@ -22,7 +22,7 @@ def report(program: Program, rows: Rows, batch: int) -> str:
     )
 
 
-def _kernels(program: Program, rows: Rows, batch: int) -> Iterator[str]:
+def _kernels(program: Program, rows: RowCounts, batch: int) -> Iterator[str]:
     costs = program.kernel_costs(rows, batch)
     table = [("kernel", "walks", "tensors", "flops", "bytes read", "bytes written")]
     for kernel in program.kernels:
@@ -42,13 +42,13 @@ def _names(kernel: Kernel, operands: Iterable[int]) -> str:
     return ", ".join(dict.fromkeys(operand_name(kernel, number) for number in operands))
 
 
-def _totals(program: Program, rows: Rows, batch: int) -> Iterator[str]:
+def _totals(program: Program, rows: RowCounts, batch: int) -> Iterator[str]:
     step, cost = program.step, program.cost_for(rows, batch)
     weights = sum(
-        node.size for node in step.assignments if node.attr.role == "weight" and node.shape
+        node.size for node in step.assignments if node.tensor.role == "weight" and node.shape
     )
     columns = {"total": _figures(cost)}
-    sparse = [node.name for node in step.inputs if node.attr.duplicates]
+    sparse = [node.name for node in step.inputs if node.tensor.duplicates]
     if sparse:
         none, one = (_figures(program.cost_for(dict.fromkeys(sparse, n), batch)) for n in (0, 1))
         columns["with no rows"] = none

@@ -2,8 +2,8 @@
 
 from string import Formatter
 
-from symopt.codegen.host import HOST_LEAVES, HostBatch, HostInstruction
 from symopt.codegen.kernel import label_of
+from symopt.codegen.passes.hoisting import HOST_LEAVES, HostBatch, HostInstruction
 from symopt.errors import ExportError
 from symopt.export.hypers import closed_bounds
 from symopt.export.text import real, string
@@ -31,8 +31,10 @@ def refuse_python(nodes: list[Node]) -> None:
                 "Export a step of one process."
             )
         if node.op == "call" or (node.op == "check" and not isinstance(node.attr, Within)):
-            checks = (n for n in nodes if n.op == "check" and isinstance(n.attr, Within))
-            subject = next((n.attr.label for n in checks if node in reachable([n])), "This step")
+            checks = ((n, n.attr) for n in nodes if isinstance(n.attr, Within))
+            subject = next(
+                (check.label for n, check in checks if node in reachable([n])), "This step"
+            )
             name = getattr(node.attr, "__name__", type(node.attr).__name__)
             raise ExportError(
                 f"{subject} calls the Python function {name!r}, which cannot be exported. Use a "

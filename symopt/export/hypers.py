@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 
 from symopt.export.text import exported_names
 from symopt.graph.graph import Graph
-from symopt.graph.settings import Setting
+from symopt.graph.settings import Cell, Setting
 from symopt.graph.step import Step
 from symopt.optimizers.declarations import ANY, Hyper, Interval
 from symopt.optimizers.scope import Equals, Scope, without_numbers
-
-Cell = tuple[Setting, int | None]  # what a `hyper` node reads
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ def closed_bounds(interval: Interval) -> tuple[float, float]:
 
 def hyperparameters(step: Step) -> list[Hyperparameter]:
     """Those that the step reads, and those that it was built on, which it must not ignore."""
-    read = dict.fromkeys(node.attr for node in step.nodes if node.op == "hyper")
+    read = dict.fromkeys(node.cell for node in step.nodes if node.op == "hyper")
     ranges = dict(_ranges(step.graph))
     views: dict[Setting, list[object]] = {}
     for assumption in step.graph.assumptions.values():
@@ -59,7 +57,10 @@ def _ranges(graph: Graph) -> Iterator[tuple[Cell, str]]:
             for name, setting in settings.items():
                 if isinstance(hyper := declared[name], Hyper):
                     for position, interval in enumerate(hyper.intervals):
-                        yield (setting, None if hyper.length is None else position), interval.text
+                        yield (
+                            Cell(setting, None if hyper.length is None else position),
+                            interval.text,
+                        )
 
 
 def _describe(cell: Cell, within: str, views: list[object], is_read: bool) -> Hyperparameter:

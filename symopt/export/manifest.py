@@ -67,7 +67,7 @@ def _tensor(entry: Entry) -> dict[str, Any]:
 
 
 def _variable(plan: Plan, entry: Entry, offset: int | None) -> dict[str, Any]:
-    tensor = entry.node.attr
+    tensor = entry.node.tensor
     fill = tensor.fill if entry.value is None else plan.values[entry.value].item()
     described = _tensor(entry) | {
         "role": tensor.role,
@@ -81,7 +81,7 @@ def _variable(plan: Plan, entry: Entry, offset: int | None) -> dict[str, Any]:
 
 def _input(entry: Entry) -> dict[str, Any]:
     return _tensor(entry) | {
-        "sparse": entry.node.attr.duplicates is not None,
+        "sparse": entry.node.tensor.duplicates is not None,
         "indices_below": entry.limit and entry.limit[0],
         "keys_region": entry.keys,
     }

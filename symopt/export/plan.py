@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from symopt.codegen.passes.scratch import READBACKS, Region
 from symopt.codegen.program import Program
-from symopt.codegen.scratch import READBACKS, Region
 from symopt.export.hypers import hyperparameters
 from symopt.export.text import exported_names
 from symopt.graph.coding import encode, is_blocked, stored_bytes, stored_shape
@@ -103,7 +103,9 @@ class Plan:
             number = constant_value(node)
             key = (number.hex(), node.dtype)
             return self._slots[key] if key in self._slots else self._add_value(key, number, key[1])
-        return self._slots[{"hyper": node.attr, "present": node.attr, "batch": op}.get(op, node)]
+        return self._slots[
+            node.attr if op in ("hyper", "present") else op if op == "batch" else node
+        ]
 
     def result_value(self, member: Node | int) -> int:
         """The position of a host variable, or of the scalar output with this number."""
@@ -126,15 +128,17 @@ class Plan:
         return self.regions.setdefault(region, len(self.regions))
 
     def initial(self, variable: Node) -> Array:
-        array = np.zeros(stored_shape(variable), variable.attr.storage)
+        array = np.zeros(stored_shape(variable), variable.tensor.storage)
         variable.graph.write_initial(variable, array)
         return array
 
     def _has_own_values(self, entry: Entry) -> bool:
-        return entry.region is not None and entry.node.attr.snapshot is not None and entry.bytes > 0
+        return (
+            entry.region is not None and entry.node.tensor.snapshot is not None and entry.bytes > 0
+        )
 
     def _variable(self, node: Node, name: str) -> Entry:
-        dtype = node.attr.storage
+        dtype = node.tensor.storage
         entry = Entry(name, node, dtype, stored_bytes(node))
         if node.tier is Tier.HOST:
             return dataclasses.replace(
@@ -143,21 +147,21 @@ class Plan:
         return dataclasses.replace(entry, region=self._region(Region("variable", node)))
 
     def _input(self, node: Node, name: str) -> Entry:
-        dtype, sparse = node.attr.storage, node.attr.duplicates is not None
+        dtype, sparse = node.tensor.storage, node.tensor.duplicates is not None
         return Entry(
             name,
             node,
             dtype,
             math.prod(node.shape[sparse:]) * dtype.itemsize,
             self._region(Region("input", node)),
-            self._add_value(node.attr, False, np.dtype(bool)),
+            self._add_value(node.tensor, False, np.dtype(bool)),
             self.regions.get(Region("keys", node)),
             (node.shape[0], "rows") if sparse else self.program.step.index_limits.get(node),
         )
 
     def _output(self, node: Node, position: int) -> Entry:
         needed = needed_inputs(node)
-        needs = tuple(k for k, entry in enumerate(self.inputs) if entry.node.attr in needed)
+        needs = tuple(k for k, entry in enumerate(self.inputs) if entry.node.tensor in needed)
         size = node.size * node.dtype.itemsize
         entry = Entry(f"output {position}", node, node.dtype, size, needs=needs)
         if node.shape:
@@ -170,7 +174,7 @@ class Plan:
         others: dict[int, int] = {}
         for entry in sorted(self.variables, key=lambda entry: entry.node.index):
             if entry.region is not None:
-                (weights if entry.node.attr.role == "weight" else others)[entry.region] = (
+                (weights if entry.node.tensor.role == "weight" else others)[entry.region] = (
                     entry.bytes
                 )
         scratch = self.program.scratch.sizes
@@ -188,10 +192,10 @@ class Plan:
 
 def _fills(entry: Entry) -> list[Fill]:
     node = entry.node
-    if entry.region is None or not node.attr.fill or not node.size:
+    if entry.region is None or not node.tensor.fill or not node.size:
         return []
     one = encode(
-        dataclasses.replace(node, shape=(1,)), np.full(1, node.attr.fill, FLOAT64)
+        dataclasses.replace(node, shape=(1,)), np.full(1, node.tensor.fill, FLOAT64)
     ).tobytes()
     if not is_blocked(node):
         return [Fill(entry.region, 0, entry.bytes, one)]

@@ -85,7 +85,7 @@ def _numbers(*numbers: int) -> bytes:
 
 
 def _feed(entry: Entry, batch: int, rng: np.random.Generator) -> tuple[Any, bytes]:
-    shape, sparse = shape_at(entry.node.shape, batch), entry.node.attr.duplicates is not None
+    shape, sparse = shape_at(entry.node.shape, batch), entry.node.tensor.duplicates is not None
     if sparse:
         shape = (min(-(-shape[0] * 2 // 3), _MOST_ROWS), *shape[1:])
     period = min(math.prod(shape), _PERIOD)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from symopt.codegen.host import HOST_LEAVES, HostBatch
 from symopt.codegen.kernel import Kernel
+from symopt.codegen.passes.hoisting import HOST_LEAVES, HostBatch
 from symopt.codegen.target import BUILD_OPTIONS, GROUPS_PER_UNIT, SLOT_SHIFT
 from symopt.export.arithmetic import MEMBERS, MOD, batch_function
 from symopt.export.manifest import dtype_name
@@ -141,11 +141,11 @@ class _Printer:
             self._list("int64_t", "shape", [factor for factor, _ in lengths]),
             self._list("int", "powers", [power for _, power in lengths]),
             monomial(entry.bytes)[0],
-            int(fed and node.attr.duplicates is not None),
+            int(fed and node.tensor.duplicates is not None),
         )
         limit, unit = entry.limit or (0, None)
         optional = {
-            "taper": entry.dtype == EIGHT_BIT and _braces(BLOCK, KNEE, *TAPERS[node.attr.kind]),
+            "taper": entry.dtype == EIGHT_BIT and _braces(BLOCK, KNEE, *TAPERS[node.tensor.kind]),
             "limit": limit,
             "unit": unit and string(unit),
             "written": int(node in self.program.step.assignments),

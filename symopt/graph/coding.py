@@ -48,7 +48,7 @@ def block_rows(shape: Shape) -> tuple[int, int]:
 
 
 def is_blocked(node: Node) -> bool:
-    return node.op == "variable" and bool(node.attr.storage == EIGHT_BIT)
+    return node.op == "variable" and bool(node.tensor.storage == EIGHT_BIT)
 
 
 def stored_shape(variable: Node) -> Shape:
@@ -59,12 +59,12 @@ def stored_shape(variable: Node) -> Shape:
 
 
 def stored_bytes(tensor: Node) -> int:
-    return int(math.prod(stored_shape(tensor)) * tensor.attr.storage.itemsize)
+    return int(math.prod(stored_shape(tensor)) * tensor.tensor.storage.itemsize)
 
 
 def stream_of(variable: Node) -> int:
     """0 for a weight; for state, an odd factor that gives it noise of its own."""
-    return 0 if variable.attr.owner is None else zlib.crc32(variable.attr.role.encode()) | 1
+    return 0 if variable.tensor.owner is None else zlib.crc32(variable.tensor.role.encode()) | 1
 
 
 def noise(salt: int, step: int, stream: int, shape: Shape) -> Array:
@@ -85,21 +85,21 @@ def noise(salt: int, step: int, stream: int, shape: Shape) -> Array:
 def decode(variable: Node, stored: Array) -> Array:
     if not is_blocked(variable):
         return stored.astype(variable.dtype, copy=False)
-    taper, (rows, width) = TAPERS[variable.attr.kind], block_rows(variable.shape)
+    taper, (rows, width) = TAPERS[variable.tensor.kind], block_rows(variable.shape)
     codes = stored[: variable.size].astype(np.int32).reshape(rows, width)
     scales = stored[variable.size :].astype(np.int32).reshape(rows, -1)
     magnitudes = codes & taper.largest
     steps = (taper.largest - magnitudes) << taper.shift
     below = np.maximum(steps, ((steps - KNEE) << taper.coarser) + KNEE)
     bits = np.maximum(scales.repeat(BLOCK, axis=1)[:, :width] * (1 << 23) - below, 0)
-    if variable.attr.kind == "signed":
+    if variable.tensor.kind == "signed":
         bits = np.where(magnitudes == 0, 0, bits) | (codes >> 7 << 31)
     return np.asarray(bits.astype(np.int32).view(np.float32).reshape(variable.shape))
 
 
 def encode(variable: Node, values: Array, random: Array | None = None) -> Array:
     """The stored form. It rounds to nearest, or with `random` bits so that errors average out."""
-    storage = variable.attr.storage
+    storage = variable.tensor.storage
     if storage == EIGHT_BIT:
         return _encode_blocks(variable, values.astype(np.float32), random)
     with np.errstate(all="ignore"):
@@ -114,7 +114,7 @@ def encode(variable: Node, values: Array, random: Array | None = None) -> Array:
 
 
 def _encode_blocks(variable: Node, values: Array, random: Array | None) -> Array:
-    taper, (rows, width) = TAPERS[variable.attr.kind], block_rows(variable.shape)
+    taper, (rows, width) = TAPERS[variable.tensor.kind], block_rows(variable.shape)
     signed_bits = np.ascontiguousarray(values).view(np.int32).reshape(rows, width)
     bits = np.minimum(signed_bits & 0x7FFFFFFF, INFINITY_BITS)
     scales = (np.maximum.reduceat(bits, np.arange(0, width, BLOCK), axis=1) + 0x7FFFFF) >> 23
@@ -124,12 +124,12 @@ def _encode_blocks(variable: Node, values: Array, random: Array | None) -> Array
         steps += 1 << (taper.shift - 1)
     else:
         random = random.reshape(rows, width)
-        if variable.attr.kind == "square":
+        if variable.tensor.kind == "square":
             # Rules divide by the root, which coarse noise would raise on average: lean upward.
             random = random - (below > KNEE) * (np.minimum(random, ~random) >> LEAN_SHIFT)
         steps += (random >> (32 - taper.shift)).astype(np.int32)
     codes = np.maximum(taper.largest - (steps >> taper.shift), 0)
-    if variable.attr.kind == "signed":
+    if variable.tensor.kind == "signed":
         codes |= (signed_bits >> 24) & 0x80
     return np.concatenate([codes.ravel(), scales.ravel()]).astype(np.uint8)
 

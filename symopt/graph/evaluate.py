@@ -7,7 +7,7 @@ import numpy as np
 
 from symopt.graph.coding import decode, encode, noise, stream_of
 from symopt.graph.lengths import length_at, shape_at
-from symopt.graph.node import TRANSPARENT, Node, constant_value
+from symopt.graph.node import TRANSPARENT, Node, Tensor, constant_value
 from symopt.graph.operations import IDENTITIES, OPERATIONS
 from symopt.graph.ranks import exchange
 from symopt.graph.sparse import SparseRows, densified, listed_mask, without_repeats
@@ -22,13 +22,15 @@ def evaluate(
     rounds = {
         node: without_repeats(rows)
         for node, rows in feeds.items()
-        if rows is not None and node.attr.duplicates == "sequential"
+        if rows is not None and node.tensor.duplicates == "sequential"
     }
     feeds = {**feeds, **{node: each[0] for node, each in rounds.items()}}
     updated, outputs = _evaluate_once(step, read, feeds)
     for node, each in rounds.items():
         listed = node.conditions[1]
-        repeated = [var for var, new in step.assignments.items() if listed in new.attr[1]]
+        repeated = [
+            var for var, new in step.assignments.items() if listed in new.assignment.conditions
+        ]
         for rows in each[1:]:
             again, _ = _evaluate_once(
                 step,
@@ -42,7 +44,7 @@ def evaluate(
 def _evaluate_once(
     step: Step, read: Callable[[Node], Array], feeds: Mapping[Node, Any]
 ) -> tuple[dict[Node, Array], list[Array | None]]:
-    given = {node.attr: fed for node, fed in feeds.items() if fed is not None}
+    given = {node.tensor: fed for node, fed in feeds.items() if fed is not None}
     wanted = {*step.assignments.values(), *step.outputs}
     values: dict[Node, Any] = {}
     batch = step.batch_size([feeds.get(node) for node in step.inputs])
@@ -50,16 +52,16 @@ def _evaluate_once(
         for node, finished in _with_last_uses(step.nodes):
             if node.op == "variable":
                 value: Any = decode(node, read(node))
-            elif node.op in ("input", "listed"):
-                value = given.get(node.attr, 0)
-                if node.op == "listed" and node.attr in given:
+            elif node.op in ("input", "indexed_rows"):
+                value = given.get(node.tensor, 0)
+                if node.op == "indexed_rows" and node.tensor in given:
                     value = listed_mask(getattr(value, "indices", value), node)
                 elif isinstance(value, SparseRows):
                     value = densified(value, node)
             elif node.op == "batch":
                 value = batch
             elif node.op == "present":
-                value = node.attr in given
+                value = node.tensor in given
             else:
                 value = _compute(node, [values[arg] for arg in node.args], batch)
             shape = shape_at(node.shape, batch)
@@ -83,13 +85,13 @@ def _stored(variable: Node, assign: Node, value: Array, read: Callable[[Node], A
     return np.array(encode(variable, value, random))
 
 
-def needed_inputs(node: Node) -> set[object]:
+def needed_inputs(node: Node) -> set[Tensor]:
     """The `Tensor` of each input without which `node` has no value."""
-    return {condition.attr for condition in node.conditions if condition.op == "present"}
+    return {condition.tensor for condition in node.conditions if condition.op == "present"}
 
 
 def setting_value(node: Node) -> float:
-    setting, position = node.attr
+    setting, position = node.cell
     return float(setting.value if position is None else setting.value[position])
 
 
@@ -108,11 +110,11 @@ def _compute(node: Node, args: list[Any], batch: int) -> Any:
         case op if op == "cast" or op in TRANSPARENT:
             return args[0]
         case "narrowed":
-            return args[0].astype(node.attr)
+            return args[0].astype(node.rounded_to)
         case "reshape":
             return args[0].reshape(shape_at(node.shape, batch))
         case "transpose":
-            return args[0].transpose(node.attr)
+            return args[0].transpose(node.axes)
         case "product":
             return _product(node, args, batch)
         case "lookup":
@@ -124,25 +126,25 @@ def _compute(node: Node, args: list[Any], batch: int) -> Any:
         case "exchange":
             return exchange([node], args)[0]
         case "call":
-            return node.attr(args[0].item())
+            return node.function(args[0].item())
         case "check":
-            node.attr(args[0].item())
+            node.function(args[0].item())
             return args[0]
         case "assign":
             return np.where(*args)
         case "total":
-            return _reduce(node.attr, np.array(args))
+            return _reduce(node.reduction.op, np.array(args))
         case "reduce":
-            op = node.attr[0]
+            op = node.reduction.op
             return _reduce(op, np.where(args[1], args[0], IDENTITIES[op]))
         case "row_reduce":
-            op, first = node.attr
+            op, first = node.reduction.op, node.reduction.first_axis
             return _reduce(op, args[0], axis=tuple(range(first, node.ndim)), keepdims=True)
     return OPERATIONS[node.op].numpy(*args)
 
 
 def _product(node: Node, factors: list[Array], batch: int) -> Array:
-    how, shape = node.attr, shape_at(node.shape, batch)
+    how, shape = node.contraction, shape_at(node.shape, batch)
     (rows, columns), depth = how.rows_and_columns(shape), length_at(how.depth, batch)
     left = factors[0] if len(factors) == 2 else np.ones(depth, node.dtype)
     left = left.reshape(depth, rows).T if how.left_transposed else left.reshape(rows, depth)

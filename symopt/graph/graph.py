@@ -16,10 +16,12 @@ from symopt.graph.node import (
     FLOAT32,
     FLOAT64,
     INT64,
+    Assignment,
     DType,
     Node,
     Operand,
     Shape,
+    Tensor,
     Tier,
     all_of,
     as_node,
@@ -33,13 +35,12 @@ from symopt.graph.node import (
     unwrap,
 )
 from symopt.graph.ranks import Spread
-from symopt.graph.settings import Assumption, Setting
+from symopt.graph.settings import Assumption, Cell, Setting
 from symopt.graph.storage import Storage
 from symopt.graph.tensor import (
     Array,
     ShapeLike,
     Snapshots,
-    Tensor,
     checked_dtype,
     checked_shape,
     weight_of,
@@ -138,7 +139,9 @@ class Graph:
         tensor = Tensor(name, "grad", storage, duplicates=mode[0])
         if mode[1] == "zero":
             return self._input(tensor, shape)
-        listed = intern(self, "listed", (), tensor, row_shape(shape), BOOL, Tier.DATA, FLOAT32)
+        listed = intern(
+            self, "indexed_rows", (), tensor, row_shape(shape), BOOL, Tier.DATA, FLOAT32
+        )
         return self._input(tensor, shape, listed)
 
     def state(
@@ -220,7 +223,9 @@ class Graph:
         }
         first, *others = assignments.values()
         if companion is not None:
-            self._companion_updates[first] = next(a for a in others if a.attr[0] is companion)
+            self._companion_updates[first] = next(
+                a for a in others if a.assignment.variable is companion
+            )
         self._uncounted.pop(weight, None)
         return self.carry(first, others)
 
@@ -259,7 +264,7 @@ class Graph:
 
     def hyper(self, setting: Setting, position: int | None = None) -> Node:
         """The scalar in `setting`, or at `position` in it, as it is at each step."""
-        return intern(self, "hyper", (), (setting, position), (), FLOAT64)
+        return intern(self, "hyper", (), Cell(setting, position), (), FLOAT64)
 
     def assume(self, setting: Setting, view: Callable[[Any], object]) -> None:
         """Record that the graph was built on `view(setting.value)`."""
@@ -310,7 +315,7 @@ class Graph:
 
     def write_initial(self, variable: Node, array: Array) -> None:
         """Put the initial value into `array`, which is contiguous and already zero."""
-        tensor: Tensor = variable.attr
+        tensor = variable.tensor
         if tensor.snapshot is not None:
             self._snapshots.read_into(tensor.snapshot, array)
         elif tensor.fill:
@@ -359,7 +364,7 @@ class Graph:
             stage = f"{owner.stage}_{number}"
         name = f"{weight_name}/{stage}/{slot}" if weight_name else f"{stage}/{slot}"
         known = self.variables.get(name)
-        if name in self.inputs or (known is not None and known.attr.role != slot):
+        if name in self.inputs or (known is not None and known.tensor.role != slot):
             raise GraphError(f"The name {name!r} is needed for optimizer state; rename the tensor.")
         return name
 
@@ -389,7 +394,7 @@ class Graph:
             raise GraphError(f"Expected a variable of the graph, got {type(node).__name__}.")
         target = unwrap(as_node(node, self))
         if target.op == "assign":
-            target = target.attr[0]
+            target = target.assignment.variable
         elif target.op == "refined":
             target = target.args[1]
         if target.op != "variable":
@@ -410,5 +415,5 @@ class Graph:
         # The new value exists whichever gradients were given, but a skipped step skips its users.
         flags = tuple(filter(is_flag, conditions))
         shape, dtype, precision = variable.shape, variable.dtype, variable.precision
-        attr = (variable, conditions)
+        attr = Assignment(variable, conditions)
         return intern(self, "assign", args, attr, shape, dtype, tier, precision, flags)

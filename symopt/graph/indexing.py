@@ -51,8 +51,10 @@ def scatter(values: Node, indices: Node, shape: Shape) -> Node:
 
 def listed_rows(indices: Node, shape: Shape) -> Node:
     """The mask of the rows that `indices` names."""
-    tensor = index_input(indices).attr
-    return intern(indices.graph, "listed", (), tensor, row_shape(shape), BOOL, Tier.DATA, FLOAT32)
+    tensor = index_input(indices).tensor
+    return intern(
+        indices.graph, "indexed_rows", (), tensor, row_shape(shape), BOOL, Tier.DATA, FLOAT32
+    )
 
 
 def index_input(indices: Node) -> Node:

@@ -41,7 +41,7 @@ def transpose(x: Node, axes: Iterable[int] | None = None) -> Node:
     if len(order) != x.ndim:
         raise GraphError(f"Cannot transpose {x!r}: {axes} does not name each axis once.")
     if x.op == "transpose":
-        return transpose(x.args[0], [x.attr[axis] for axis in order])
+        return transpose(x.args[0], [x.axes[axis] for axis in order])
     shape = tuple(x.shape[axis] for axis in order)
     moved = [axis for axis in order if x.shape[axis] != 1]
     return (

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from symopt.errors import GraphError
 from symopt.graph.lengths import Batched, broadcast_shapes, monomial
 from symopt.graph.lengths import Shape as Shape
 from symopt.graph.operations import OPERATIONS
+from symopt.graph.settings import Cell
 
 if TYPE_CHECKING:
     from symopt.graph.graph import Graph
@@ -40,6 +41,47 @@ class Tier(IntEnum):
     DATA = 2
 
 
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    role: str  # what kernels and equations call it: "weight", "grad" or a state's slot
+    storage: DType
+    fill: float = 0  # the initial value, unless there is a snapshot
+    snapshot: int | None = None  # where `Snapshots` holds the initial value
+    owner: Node | None = None  # the weight whose state this is
+    kind: str = "exact"
+    duplicates: str | None = None  # for an input fed as `SparseRows`: "sum" or "sequential"
+
+
+class Contraction(NamedTuple):
+    """How a `product` sees its arguments and its result, whatever their shapes, as matrices.
+
+    The result's axes before `split` count its rows. The left argument is rows x `depth` and the
+    right one `depth` x columns, or the other way round if transposed. With one argument, the left
+    one is a row of ones.
+    """
+
+    split: int
+    depth: int
+    left_transposed: bool = False
+    right_transposed: bool = False
+
+    def rows_and_columns(self, shape: Shape) -> tuple[int, int]:
+        return math.prod(shape[: self.split]), math.prod(shape[self.split :])
+
+
+class Assignment(NamedTuple):
+    variable: Node
+    conditions: tuple[Node, ...]  # it happens where all of them hold
+
+
+class Reduction(NamedTuple):
+    op: str  # the elementwise operation that it repeats
+    conditions: tuple[Node, ...] = ()  # which elements there are
+    first_axis: int = 0
+    gather: Callable[[Any], Any] | None = None  # fetches the values of other processes
+
+
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Node:
     """An immutable symbolic tensor. Equal expressions in one graph are the same object.
@@ -48,7 +90,7 @@ class Node:
 
     - `variable`, `input` (a `Tensor`), `const` (a hex float), `size` (a number of elements),
       `hyper` (a `Setting` and a position in it), `present` (an input: was it fed?),
-      `listed` (a sparse or integer input: which rows does it name?), `batch` (the batch size)
+      `indexed_rows` (a sparse or integer input: which rows does it name?), `batch` (the batch size)
     - `cast` (a dtype), `call` and `check` (a host function), `stop_gradient`
     - `reshape`, `broadcast`, `transpose` (the order of axes), `product` (a `Contraction`)
     - `lookup` (is its gradient sparse?), `scatter`, `one_hot`: the last argument holds indices
@@ -67,7 +109,7 @@ class Node:
     index: int  # creation order, so sorting by it is a topological order
     op: str
     args: tuple[Node, ...]
-    attr: Any
+    attr: Hashable  # read it through the typed properties below
     shape: Shape
     dtype: DType
     tier: Tier
@@ -75,6 +117,54 @@ class Node:
     conditions: tuple[Node, ...]  # an update computed from this value happens where all hold
 
     __array_ufunc__ = None  # makes `numpy_scalar * node` call `__rmul__`
+
+    @property
+    def tensor(self) -> Tensor:
+        """Of `variable`, `input`, `present` and `indexed_rows`."""
+        assert isinstance(self.attr, Tensor)
+        return self.attr
+
+    @property
+    def assignment(self) -> Assignment:
+        """Of `assign`."""
+        assert isinstance(self.attr, Assignment)
+        return self.attr
+
+    @property
+    def reduction(self) -> Reduction:
+        """Of `reduce`, `row_reduce`, `total` and `exchange`."""
+        assert isinstance(self.attr, Reduction)
+        return self.attr
+
+    @property
+    def contraction(self) -> Contraction:
+        """Of `product`."""
+        assert isinstance(self.attr, Contraction)
+        return self.attr
+
+    @property
+    def cell(self) -> Cell:
+        """Of `hyper`."""
+        assert isinstance(self.attr, Cell)
+        return self.attr
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """Of `transpose`."""
+        assert isinstance(self.attr, tuple)
+        return self.attr
+
+    @property
+    def rounded_to(self) -> DType:
+        """Of `narrowed`."""
+        assert isinstance(self.attr, np.dtype)
+        return self.attr
+
+    @property
+    def function(self) -> Callable[[Any], Any]:
+        """Of `call` and `check`."""
+        assert callable(self.attr)
+        return self.attr
 
     @property
     def ndim(self) -> int:
@@ -89,10 +179,10 @@ class Node:
         """The name of a variable or input, or of the variable that this node updates."""
         node = unwrap(self)
         if node.op == "assign":
-            node = node.attr[0]
+            node = node.assignment.variable
         elif node.op == "refined":
             node = node.args[1]
-        return str(node.attr.name) if node.op in ("variable", "input") else f"<{node.op}>"
+        return str(node.tensor.name) if node.op in ("variable", "input") else f"<{node.op}>"
 
     @property
     def T(self) -> Node:
@@ -220,7 +310,7 @@ def intern(
     precision: DType = FLOAT64,
     conditions: tuple[Node, ...] = (),
 ) -> Node:
-    key = (op, args, attr, shape)
+    key = (op, args, attr, shape, dtype)
     nodes = graph.nodes
     node = nodes.get(key)
     if node is None:
@@ -245,12 +335,12 @@ def derive(op: str, args: tuple[Node, ...], attr: Hashable = None, **changes: An
 
 def constant(graph: Graph, value: float, dtype: DType) -> Node:
     # Keyed by spelling, so that 0.0 and -0.0 stay apart and NaN equals itself.
-    return intern(graph, "const", (), (float(value).hex(), dtype), (), dtype)
+    return intern(graph, "const", (), float(value).hex(), (), dtype)
 
 
 def constant_value(node: Node) -> float:
     """The number in a `const` or `size` node."""
-    return float.fromhex(node.attr[0]) if node.op == "const" else float(node.attr)
+    return float.fromhex(node.attr) if isinstance(node.attr, str) else float(str(node.attr))
 
 
 def length_node(graph: Graph, length: Any) -> Node:

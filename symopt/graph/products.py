@@ -1,13 +1,11 @@
 """Matrix products."""
 
-import math
-from typing import NamedTuple
-
 from symopt.errors import GraphError
 from symopt.graph.lengths import Shape
 from symopt.graph.node import (
     FLOAT32,
     FLOAT64,
+    Contraction,
     Node,
     Tier,
     as_node,
@@ -16,23 +14,6 @@ from symopt.graph.node import (
     scalar_conditions,
 )
 from symopt.graph.ranks import refuse_shard
-
-
-class Contraction(NamedTuple):
-    """How a `product` sees its arguments and its result, whatever their shapes, as matrices.
-
-    The result's axes before `split` count its rows. The left argument is rows x `depth` and the
-    right one `depth` x columns, or the other way round if transposed. With one argument, the left
-    one is a row of ones.
-    """
-
-    split: int
-    depth: int
-    left_transposed: bool = False
-    right_transposed: bool = False
-
-    def rows_and_columns(self, shape: Shape) -> tuple[int, int]:
-        return math.prod(shape[: self.split]), math.prod(shape[self.split :])
 
 
 def matmul(a: Node, b: Node) -> Node:

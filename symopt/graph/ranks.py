@@ -8,7 +8,7 @@ import numpy as np
 
 from symopt.errors import GraphError
 from symopt.graph.lengths import Shape
-from symopt.graph.node import Node, derive
+from symopt.graph.node import Node, Reduction, derive
 from symopt.graph.operations import OPERATIONS
 from symopt.graph.tensor import Array, weight_of
 
@@ -60,7 +60,7 @@ def refuse_shard(x: Node, action: str) -> None:
 
 def exchanged(local: Node, op: str, spread: Spread) -> Node:
     """The reduction `local`, continued over all ranks."""
-    return derive("exchange", (local,), (op, spread.gather))
+    return derive("exchange", (local,), Reduction(op, gather=spread.gather))
 
 
 def exchange(nodes: Sequence[Node], local: Sequence[Any]) -> list[Any]:
@@ -68,9 +68,11 @@ def exchange(nodes: Sequence[Node], local: Sequence[Any]) -> list[Any]:
 
     Every rank combines the same numbers in the same order, so all get the same bits.
     """
-    columns = np.asarray(nodes[0].attr[1](np.array(local, np.float64))).T
+    gather = nodes[0].reduction.gather
+    assert gather is not None
+    columns = np.asarray(gather(np.array(local, np.float64))).T
     with np.errstate(all="ignore"):
         return [
-            node.dtype.type(OPERATIONS[node.attr[0]].numpy.reduce(column))  # type: ignore[attr-defined]
+            node.dtype.type(OPERATIONS[node.reduction.op].numpy.reduce(column))  # type: ignore[attr-defined]
             for node, column in zip(nodes, columns, strict=True)
         ]

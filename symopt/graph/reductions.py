@@ -12,7 +12,9 @@ from symopt.graph.layout import broadcast_to, reshape, transpose
 from symopt.graph.node import (
     FLOAT32,
     FLOAT64,
+    Contraction,
     Node,
+    Reduction,
     Tier,
     all_of,
     as_node,
@@ -24,7 +26,7 @@ from symopt.graph.node import (
     scalar_conditions,
 )
 from symopt.graph.operations import IDENTITIES
-from symopt.graph.products import Contraction, product
+from symopt.graph.products import product
 from symopt.graph.ranks import Spread, exchanged, refuse_shard, shard_of, spread_of
 
 Axis: TypeAlias = int | tuple[int, ...] | None
@@ -132,7 +134,9 @@ def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool) -> Node:
     if shard is not None and (shard.axis in axes or (not keepdims and axes[0] < shard.axis)):
         refuse_shard(x, f"reduce axis {axis} of")
     if axes[0] == x.ndim - len(axes):
-        return reshape(derive("row_reduce", (x,), (op, axes[0]), shape=kept), shape)
+        return reshape(
+            derive("row_reduce", (x,), Reduction(op, first_axis=axes[0]), shape=kept), shape
+        )
     if 0 in axes and _is_masked(x):
         x = broadcast_to(where(_gate(x, masks=True), x, IDENTITIES[op]), x.shape)
     if op == "add" and axes[-1] == len(axes) - 1:
@@ -147,7 +151,7 @@ def _whole(op: str, x: Node) -> Node:
     x = cast(x, x.precision)
     if x.tier is Tier.HOST:
         return x
-    args, attr = (x, _gate(x, masks=True)), (op, _selecting(x, masks=True))
+    args, attr = (x, _gate(x, masks=True)), Reduction(op, _selecting(x, masks=True))
     return derive("reduce", args, attr, shape=(), conditions=scalar_conditions(x))
 
 
@@ -174,4 +178,6 @@ def _total(op: str, terms: list[Node]) -> Node:
     dtype = FLOAT64 if any(term.dtype == FLOAT64 for term in terms) else FLOAT32
     args = tuple(cast(term, dtype) for term in terms)
     flags = {c: None for term in terms for c in term.conditions if is_flag(c)}
-    return intern(terms[0].graph, "total", args, op, (), dtype, Tier.JOINT, dtype, tuple(flags))
+    return intern(
+        terms[0].graph, "total", args, Reduction(op), (), dtype, Tier.JOINT, dtype, tuple(flags)
+    )

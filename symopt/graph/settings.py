@@ -34,6 +34,13 @@ class Setting:
         return vars(self) | {"views": {}}  # no graph was built on a copy
 
 
+class Cell(NamedTuple):
+    """What a `hyper` node reads: a setting, or one position in it."""
+
+    setting: Setting
+    position: int | None = None
+
+
 def whole(value: object) -> object:
     """The view of a graph that depends on the value itself."""
     return value

@@ -61,12 +61,12 @@ def select_step(
     assignments: dict[Node, Node] = {}
     for node in nodes:
         if node.op == "assign":
-            variable = node.attr[0]
+            variable = node.assignment.variable
             if unwrap(node.args[2]) is not assignments.get(variable, variable):
                 raise GraphError(f"{variable!r} has two independent updates in one step.")
             assignments[variable] = node
-    fed = {node.attr for node in nodes if node.op in ("input", "present", "listed")}
-    inputs = [node for node in graph.inputs.values() if node.attr in fed]
+    fed = {node.tensor for node in nodes if node.op in ("input", "present", "indexed_rows")}
+    inputs = [node for node in graph.inputs.values() if node.tensor in fed]
     uses_batch = any(node.op == "batch" or BATCH in node.shape for node in nodes)
     if uses_batch and not any(BATCH in node.shape for node in inputs):
         raise GraphError("This step uses the batch size, but none of the inputs that tell it.")

@@ -45,7 +45,7 @@ class Storage:
 
     def companion(self, weight: Node) -> tuple[str, DType] | None:
         """The slot and dtype of the state that holds what `weight` is too narrow for."""
-        if weight.attr.storage not in (BFLOAT16, FLOAT16):
+        if weight.tensor.storage not in (BFLOAT16, FLOAT16):
             return None
         companions = {"master": ("master", FLOAT32), "kahan": ("compensation", BFLOAT16)}
         return companions.get(self.rounding)
@@ -55,7 +55,7 @@ class Storage:
         if self.rounding == "master":
             value = where(equal(_narrowed(companion, weight), weight), companion, weight)
         else:
-            spacing = abs(weight) * 2**-7 + (2**-24 if weight.attr.storage == FLOAT16 else 0)
+            spacing = abs(weight) * 2**-7 + (2**-24 if weight.tensor.storage == FLOAT16 else 0)
             value = where(abs(companion) <= spacing, weight + companion, weight)
         return derive("refined", (weight.graph.label(value, "full_weight"), weight))
 
@@ -64,8 +64,8 @@ class Storage:
         return value if self.rounding == "master" else value - _narrowed(value, weight)
 
     def is_stochastic(self, variable: Node) -> bool:
-        is_state = variable.attr.owner is not None
-        return variable.attr.storage in NARROW and (is_state or self.rounding == "stochastic")
+        is_state = variable.tensor.owner is not None
+        return variable.tensor.storage in NARROW and (is_state or self.rounding == "stochastic")
 
     def salt(self, weight: Node) -> Node:
         shard = shard_of(weight)
@@ -74,4 +74,4 @@ class Storage:
 
 
 def _narrowed(value: Node, like: Node) -> Node:
-    return derive("narrowed", (value,), like.attr.storage)
+    return derive("narrowed", (value,), like.tensor.storage)

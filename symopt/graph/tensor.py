@@ -6,7 +6,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -22,18 +21,6 @@ Array: TypeAlias = NDArray[Any]
 ShapeLike: TypeAlias = int | Iterable[int | None]
 
 _SNAPSHOT_MEMORY = 16 << 20
-
-
-@dataclass(frozen=True, eq=False)
-class Tensor:
-    name: str
-    role: str  # what kernels and equations call it: "weight", "grad" or a state's slot
-    storage: DType
-    fill: float = 0  # the initial value, unless there is a snapshot
-    snapshot: int | None = None  # where `Snapshots` holds the initial value
-    owner: Node | None = None  # the weight whose state this is
-    kind: str = "exact"
-    duplicates: str | None = None  # for an input fed as `SparseRows`: "sum" or "sequential"
 
 
 class Snapshots:
@@ -64,13 +51,13 @@ class Snapshots:
 
 def weight_of(tensor: Node) -> Node:
     """The weight whose state this is, or else the tensor itself."""
-    owner: Node | None = tensor.attr.owner
+    owner = tensor.tensor.owner
     return tensor if owner is None else owner
 
 
 def has_fixed_size(tensor: Node) -> bool:
     """Indices are left out too, since their keys take memory under the same name."""
-    return not (tensor.attr.duplicates or tensor.dtype.kind == "i" or is_batched(*tensor.shape))
+    return not (tensor.tensor.duplicates or tensor.dtype.kind == "i" or is_batched(*tensor.shape))
 
 
 def as_bytes(contiguous: Array) -> Array:

@@ -57,7 +57,7 @@ def build_updates(
 
 def _stored(weight: Node, grad: Node, h: Hypers) -> Node:
     """The weight as rules see it. This runs before any stage makes state for it."""
-    listed = any(condition.op == "listed" for condition in grad.conditions)
+    listed = any(condition.op == "indexed_rows" for condition in grad.conditions)
     return weight.graph.store_as(weight, Storage(h.state_dtype, h.rounding, h.seed, listed))
 
 

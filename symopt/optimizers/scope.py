@@ -52,7 +52,9 @@ class Scope:
         variables, groups = self.graph.variables, self.optimizer.groups
         for name in groups.names():
             if name not in variables:
-                weights = [known for known, node in variables.items() if node.attr.role == "weight"]
+                weights = [
+                    known for known, node in variables.items() if node.tensor.role == "weight"
+                ]
                 # From the end, since symopt.torch puts groups of its own before the user's.
                 index = list(groups).index(groups.of(name)[-1]) - len(groups)
                 raise SettingError(

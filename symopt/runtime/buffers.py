@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from symopt.codegen.parts import part_starts
+from symopt.codegen.passes.parts import part_starts
 from symopt.graph.coding import stored_bytes
 from symopt.graph.node import Node
 from symopt.graph.tensor import Array, as_bytes

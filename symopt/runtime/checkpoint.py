@@ -168,7 +168,7 @@ class Checkpoint:
                 raise self.error(f"it has a tensor {name!r}, for which there is no place here")
 
     def _check_variable(self, variable: Node) -> None:
-        name, storage = variable.name, variable.attr.storage
+        name, storage = variable.name, variable.tensor.storage
         header, coding = self._file.get_slice(name), self._tensors[name][1]
         if header.get_dtype() != _DTYPE_NAMES[storage.name]:
             raise self.error(f"{name!r} has dtype {header.get_dtype()} there, and {storage} here")

@@ -111,7 +111,7 @@ class Executable(ABC):
 class ReferenceExecutable(Executable):
     def __init__(self, runtime: Runtime, step: Step) -> None:
         super().__init__(runtime, step)
-        if any(node.attr.duplicates == "sequential" for node in step.inputs):
+        if any(node.tensor.duplicates == "sequential" for node in step.inputs):
             _ = self.program  # lowering refuses the uses that have no meaning for such an input
 
     def _run(self, values: list[Any]) -> list[Any]:

@@ -69,10 +69,10 @@ def checked_feed(node: Node, value: Any, batch: int = 0) -> Any:
     """`value` as None, a NumPy or pyopencl array, or `SparseRows` with flat indices."""
     if value is None:
         return None
-    if isinstance(value, SparseRows) != (node.attr.duplicates is not None):
+    if isinstance(value, SparseRows) != (node.tensor.duplicates is not None):
         raise InputError(
             f"{node!r} is a dense input: make it with graph.sparse_input to feed SparseRows."
-            if node.attr.duplicates is None
+            if node.tensor.duplicates is None
             else f"{node!r} is a sparse input: feed SparseRows, not {type(value).__name__}."
         )
     if isinstance(value, SparseRows):
@@ -84,7 +84,7 @@ def checked_feed(node: Node, value: Any, batch: int = 0) -> Any:
 
 def checked_array(node: Node, value: Any, shape: tuple[int, ...], convert: bool = False) -> Any:
     """Plain numbers and lists take the tensor's dtype; so do arrays, if `convert` is set."""
-    storage = node.dtype if is_blocked(node) else node.attr.storage
+    storage = node.dtype if is_blocked(node) else node.tensor.storage
     if is_device_array(value):
         array = value
         if not array.flags.c_contiguous:
@@ -134,7 +134,7 @@ def _as_indices(node: Node, indices: Any) -> Any:
 def _checked_rows(node: Node, rows: SparseRows) -> SparseRows:
     indices, values = _as_indices(node, rows.indices), rows.values
     if not indices.size and not np.prod(np.shape(values)):
-        values = np.zeros(indices.shape + node.shape[1:], node.attr.storage)
+        values = np.zeros(indices.shape + node.shape[1:], node.tensor.storage)
     values = checked_array(node, values, indices.shape + node.shape[1:])
     if isinstance(indices, np.ndarray):
         check_indices(indices, *_rows_of(node))

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from symopt.codegen.body import Place
 from symopt.codegen.kernel import Kernel
-from symopt.codegen.scratch import READBACKS, Region
+from symopt.codegen.passes.body import Place
+from symopt.codegen.passes.scratch import READBACKS, Region
 from symopt.codegen.target import BUILD_OPTIONS, GROUPS_PER_UNIT
 from symopt.errors import DeviceError
 from symopt.graph.evaluate import needed_inputs
@@ -71,7 +71,7 @@ class OpenCLExecutable(Executable):
             self.program, self._layout, self._table_memory(), self._store, readback
         )
         self._staged: list[Node] = []
-        positions = {node.attr: k for k, node in enumerate(step.inputs)}
+        positions = {node.tensor: k for k, node in enumerate(step.inputs)}
         self._output_needs = [[positions[t] for t in needed_inputs(node)] for node in step.outputs]
 
     @abstractmethod
@@ -155,8 +155,8 @@ class OpenCLExecutable(Executable):
                 list(starmap(self._enqueue, due))
             finally:
                 queue.finish()
-            for gather in dict.fromkeys(node.attr[1] for node in nodes):
-                message = [node for node in nodes if node.attr[1] == gather]
+            for gather in dict.fromkeys(node.reduction.gather for node in nodes):
+                message = [node for node in nodes if node.reduction.gather == gather]
                 local = [np.empty((), node.dtype) for node in message]
                 for node, value in zip(message, local, strict=True):
                     self._memory.download(self._folded(node.args[0]), value)
@@ -169,7 +169,7 @@ class OpenCLExecutable(Executable):
         return [kernel.stage for kernel in self.program.kernels]
 
     def _folded(self, node: Node) -> Block:
-        region, offset = self.program.scratch.locate(Place("folded", node))
+        region, offset = self.program.scratch.locate(Place("reduced", node))
         block = self._scratch[region]
         return Block(block.buffer, block.offset + offset, node.dtype.itemsize)
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from symopt.codegen.kernel import Kernel
-from symopt.codegen.parts import part_length
+from symopt.codegen.passes.parts import part_length
+from symopt.codegen.passes.scratch import Region
 from symopt.codegen.program import Program
-from symopt.codegen.scratch import Region
 from symopt.codegen.target import SLOT_SHIFT
 from symopt.errors import DeviceError
 from symopt.graph.node import Node

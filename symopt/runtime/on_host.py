@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from symopt.codegen.scratch import Region
+from symopt.codegen.passes.scratch import Region
 from symopt.graph.lengths import shape_at
 from symopt.graph.node import INT64
 from symopt.graph.sparse import SparseRows
@@ -61,7 +61,7 @@ class HostExecutable(OpenCLExecutable):
         self._launches: dict[int, tuple[Any, list[Launch]]] = {}  # by the number of threads
         self._works: dict[int, int] = {}  # by the number of bits in the batch size
         self._resize(0)
-        listed = sum(node.attr.duplicates is not None for node in inputs)
+        listed = sum(node.tensor.duplicates is not None for node in inputs)
         self._row_work = listed and (self._work_for(1, 0) - self._work) // listed + _MISS_BYTES
         self._launches_for(0)
 
@@ -152,8 +152,8 @@ class HostExecutable(OpenCLExecutable):
         self._batch_size, self._fed, self._remembered = -1, None, {}
         wanted = [
             None
-            if node.attr.duplicates or position in self._keys
-            else (shape_at(node.shape, batch_size), node.attr.storage)
+            if node.tensor.duplicates or position in self._keys
+            else (shape_at(node.shape, batch_size), node.tensor.storage)
             for position, node in enumerate(self.step.inputs)
         ]
         self._plain = PlainArrays(wanted)

@@ -64,7 +64,7 @@ def profile(executable: Executable, feeds: Mapping[Any, Any], steps: int) -> Pro
     rows = {
         node.name: _different_rows(checked_feed(node, value, batch))
         for node, value in zip(step.inputs, values, strict=True)
-        if node.attr.duplicates or node in step.index_limits
+        if node.tensor.duplicates or node in step.index_limits
     }
     if runtime not in _bandwidths:
         _bandwidths[runtime] = measure_bandwidth(runtime.device)

@@ -84,7 +84,7 @@ class Runtime:
         node = self.graph.lookup(variable)
         with self.lock:
             stored = self.store.read(node)
-        return decode(node, stored) if node.attr.owner is not None else stored
+        return decode(node, stored) if node.tensor.owner is not None else stored
 
     def write(self, variable: Node | str, value: ArrayLike) -> None:
         node = self.graph.lookup(variable)
@@ -97,7 +97,7 @@ class Runtime:
         node = self.graph.lookup(variable)
         if node.tier is Tier.HOST or not (isinstance(array, np.ndarray) or is_device_array(array)):
             raise InputError(f"Cannot keep {node!r} in a {type(array).__name__}: pass an array.")
-        if array.dtype != node.attr.storage:
+        if array.dtype != node.tensor.storage:
             raise InputError(f"Cannot keep {node!r} in an array of dtype {array.dtype}.")
         if array.shape != stored_shape(node):
             raise InputError(f"Cannot keep {node!r} in an array of shape {array.shape}.")

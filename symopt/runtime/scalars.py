@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symopt.codegen.host import HOST_LEAVES, HostBatch, HostInstruction
-from symopt.graph.node import Node, constant_value
+from symopt.codegen.passes.hoisting import HOST_LEAVES, HostBatch, HostInstruction
+from symopt.graph.node import Node, Tensor, constant_value
 from symopt.graph.operations import OPERATIONS
 from symopt.graph.tensor import Array
 from symopt.runtime.store import Store
@@ -19,7 +19,7 @@ class Sources(NamedTuple):
 
     store: Store
     present: Array  # one boolean for each input
-    positions: Mapping[object, int]  # there, by the input's `Tensor`
+    positions: Mapping[Tensor, int]  # there, by the input's `Tensor`
     batch_size: Array
     readback: Callable[[Node], Any]
 
@@ -67,7 +67,7 @@ def _leaf(each: HostInstruction, nodes: Sequence[Node], sources: Sources) -> Com
     if each.op == "batch":
         return lambda: sources.batch_size[()]
     if each.op == "present":
-        given = selection([sources.positions[node.attr] for node in nodes])
+        given = selection([sources.positions[node.tensor] for node in nodes])
         return lambda: _collapsed(sources.present[given])
     if each.op == "variable":
         scalars, slots = sources.store.scalars, selection([sources.store.slots[n] for n in nodes])
@@ -79,7 +79,7 @@ def _leaf(each: HostInstruction, nodes: Sequence[Node], sources: Sources) -> Com
     spread = np.array([distinct[node] for node in nodes])
     read: Callable[[], list[Any]]
     if each.op == "hyper":
-        cells = [node.attr for node in distinct]
+        cells = [node.cell for node in distinct]
         read = lambda: [s.value if k is None else s.value[k] for s, k in cells]  # noqa: E731
     else:
         read = lambda: list(map(sources.readback, distinct))  # noqa: E731

@@ -103,14 +103,14 @@ class Store:
         if variable.tier is Tier.HOST:
             slot = self.slots[variable]
             return self.scalars[variable.dtype][slot : slot + 1].reshape(())
-        packed = view(self.blocks[variable], stored_shape(variable), variable.attr.storage)
+        packed = view(self.blocks[variable], stored_shape(variable), variable.tensor.storage)
         return self.in_axis_order(variable, packed)
 
     def read(self, variable: Node) -> Array:
         self.ensure([variable])
         if variable.tier is Tier.HOST:
             return self.view(variable).copy()
-        array = np.empty(stored_shape(variable), variable.attr.storage)
+        array = np.empty(stored_shape(variable), variable.tensor.storage)
         if variable in self.staged:
             self._in_memory_order(variable, array)[...] = on_host(self.staged[variable])
         else:
@@ -148,7 +148,7 @@ class Store:
         return array if order is None else array.transpose(order)
 
     def _initialize(self, variable: Node, block: Block) -> None:
-        tensor = variable.attr
+        tensor = variable.tensor
         if isinstance(self.memory, HostMemory):
             self.graph.write_initial(variable, view(block, stored_shape(variable), tensor.storage))
         elif tensor.snapshot is not None or tensor.fill:
@@ -166,4 +166,4 @@ def copy_into(target: Any, array: Array) -> None:
 
 
 def _traits(variable: Node) -> tuple[object, ...]:
-    return variable.shape, variable.attr.storage, variable.attr.kind
+    return variable.shape, variable.tensor.storage, variable.tensor.kind

@@ -42,13 +42,13 @@ class Stored(NamedTuple):
             raise InputError(f"{variable.name!r} needs shape {shape}, but has {self.array.shape}.")
 
     def fits(self, variable: Node) -> bool:
-        return self.array.dtype == variable.attr.storage and self.coding == coding_of(variable)
+        return self.array.dtype == variable.tensor.storage and self.coding == coding_of(variable)
 
     def converted(self, variable: Node) -> Array:
         """The stored form that `variable` has."""
         self.check(variable)
         if not variable.size:
-            return np.zeros(stored_shape(variable), variable.attr.storage)
+            return np.zeros(stored_shape(variable), variable.tensor.storage)
         return self.array if self.fits(variable) else encode(variable, self.decoded(variable))
 
     def decoded(self, variable: Node) -> Array:
@@ -58,10 +58,10 @@ class Stored(NamedTuple):
 
     def _as_saved(self, variable: Node) -> Node:
         if self.coding is None:
-            return replace(variable, attr=replace(variable.attr, storage=FLOAT32))
-        tensor = replace(variable.attr, storage=EIGHT_BIT, kind=_KINDS[self.coding])
+            return replace(variable, attr=replace(variable.tensor, storage=FLOAT32))
+        tensor = replace(variable.tensor, storage=EIGHT_BIT, kind=_KINDS[self.coding])
         return replace(variable, attr=tensor)
 
 
 def coding_of(variable: Node) -> str | None:
-    return f"8bit/{EIGHT_BIT_VERSION}/{variable.attr.kind}" if is_blocked(variable) else None
+    return f"8bit/{EIGHT_BIT_VERSION}/{variable.tensor.kind}" if is_blocked(variable) else None

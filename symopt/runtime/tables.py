@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from symopt.codegen.passes.scratch import Region
 from symopt.codegen.program import Program
-from symopt.codegen.scratch import Region
 from symopt.graph.lengths import length_at
 from symopt.graph.node import DType, Node
 from symopt.graph.settings import Setting
@@ -71,7 +71,7 @@ class Tables:
             start = layout.scalars[kernel.number]
             self.scalars.append(np.ndarray(rows, kernel.scalars_dtype, memory, start))
 
-        positions = {node.attr: k for k, node in enumerate(inputs)}
+        positions = {node.tensor: k for k, node in enumerate(inputs)}
         sources = Sources(store, self.present, positions, self._batch_size, readback)
         self._runners = [BatchRunner(batch, sources) for batch in program.host.batches]
         self._early = [runner.move for runner in self._runners if not runner.batch.late]

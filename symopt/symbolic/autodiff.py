@@ -15,9 +15,9 @@ from symopt.graph.functions import equal, where
 from symopt.graph.indexing import listed_rows, lookup, scatter
 from symopt.graph.layout import broadcast_to, reshape, transpose
 from symopt.graph.lengths import Shape
-from symopt.graph.node import Node, Tier, as_node, cast, constant, reachable
+from symopt.graph.node import Contraction, Node, Tier, as_node, cast, constant, reachable
 from symopt.graph.operations import OPERATIONS
-from symopt.graph.products import Contraction, product
+from symopt.graph.products import product
 
 
 def grad(loss: Node, variables: Iterable[Node | str]) -> list[Node]:
@@ -50,7 +50,7 @@ def grad(loss: Node, variables: Iterable[Node | str]) -> list[Node]:
 def trainable(loss: Node) -> list[Node]:
     """The weights that `loss` has a gradient by, in the order in which they were made."""
     path = _differentiable(loss)
-    return [node for node in path if node.op == "variable" and node.attr.owner is None]
+    return [node for node in path if node.op == "variable" and node.tensor.owner is None]
 
 
 def _differentiable(loss: Node) -> dict[Node, None]:
@@ -104,16 +104,22 @@ def _unbroadcast(adjoint: Node, full: Shape, shape: Shape) -> Node:
 def _reduction(node: Node, position: int, adjoint: Node) -> Node:
     """Equal extremes share the gradient, as in torch.amax."""
     x = node.args[0]
-    chosen = node.args[1] if node.op == "reduce" and any(c.shape for c in node.attr[1]) else None
-    if node.attr[0] != "add":
+    chosen = (
+        node.args[1]
+        if node.op == "reduce" and any(c.shape for c in node.reduction.conditions)
+        else None
+    )
+    if node.reduction.op != "add":
         chosen = equal(x, node) if chosen is None else equal(x, node) & chosen
-        axes = None if node.op == "reduce" else tuple(range(node.attr[1], x.ndim))
+        axes = None if node.op == "reduce" else tuple(range(node.reduction.first_axis, x.ndim))
         adjoint = adjoint / reductions.sum(chosen, axes, keepdims=axes is not None)
     return adjoint if chosen is None else where(chosen, adjoint, 0.0)
 
 
 def _total(node: Node, position: int, adjoint: Node) -> Node:
-    if node.attr == "add":  # a term whose input is absent was left out, so it has no gradient
+    if (
+        node.reduction.op == "add"
+    ):  # a term whose input is absent was left out, so it has no gradient
         return functools.reduce(node.graph.when, node.args[position].conditions, adjoint)
     ties = reductions.sum([equal(term, node) for term in node.args])
     return where(equal(node.args[position], node), adjoint / ties, 0.0)
@@ -121,8 +127,8 @@ def _total(node: Node, position: int, adjoint: Node) -> Node:
 
 def _product(node: Node, position: int, adjoint: Node) -> Node:
     shape, adjoint = node.args[position].shape, broadcast_to(adjoint, node.shape)
-    _, depth, left_transposed, right_transposed = node.attr
-    rows, columns = node.attr.rows_and_columns(node.shape)
+    _, depth, left_transposed, right_transposed = node.contraction
+    rows, columns = node.contraction.rows_and_columns(node.shape)
     if len(node.args) == 1:
         trailing = _split(shape, depth)
         return reshape(adjoint, shape[trailing:])
@@ -159,7 +165,7 @@ def _reshape(node: Node, position: int, adjoint: Node) -> Node:
 
 
 def _transpose(node: Node, position: int, adjoint: Node) -> Node:
-    return transpose(_full(node, adjoint), np.argsort(node.attr)) if adjoint.shape else adjoint
+    return transpose(_full(node, adjoint), np.argsort(node.axes)) if adjoint.shape else adjoint
 
 
 _PULLS: dict[str, Callable[[Node, int, Node], Node]] = {

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from symopt.graph.lengths import quotient
 from symopt.graph.node import Node, constant_value, reachable
 from symopt.graph.tensor import weight_of
 from symopt.symbolic import notation
 from symopt.symbolic.notation import Term
 
 _TRANSPARENT = ("cast", "carry", "when", "check", "keyed", "refined", "broadcast")
-_IMPLIED = ("present", "listed")  # conditions that go without saying
+_IMPLIED = ("present", "indexed_rows")  # conditions that go without saying
 _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min"}
 _LONG, _TOO_LONG = 24, 120  # lengths at which a shared, and then any, expression gets a name
 _LEAST_NORMAL = float(np.finfo(np.float32).tiny)
@@ -70,7 +71,11 @@ def _shown(node: Node) -> Node:
 
 
 def _conditions(assign: Node) -> list[Node]:
-    return [_shown(condition) for condition in assign.attr[1] if condition.op not in _IMPLIED]
+    return [
+        _shown(condition)
+        for condition in assign.assignment.conditions
+        if condition.op not in _IMPLIED
+    ]
 
 
 def _operands(node: Node) -> list[Node]:
@@ -84,14 +89,14 @@ def _is_mean(node: Node) -> bool:
     if node.op != "div":
         return False
     total, count = node.args[0], _shown(node.args[1])
-    is_sum = total.op in ("reduce", "row_reduce") and total.attr[0] == "add"
-    return is_sum and count.op == "size" and count.attr * total.size == total.args[0].size
+    is_sum = total.op in ("reduce", "row_reduce") and total.reduction.op == "add"
+    return is_sum and count.op == "size" and count.attr == quotient(total.args[0].size, total.size)
 
 
 def _product(node: Node, factors: list[Term]) -> Term:
     if len(factors) == 1:
         return notation.function("column_sum", factors)
-    flags = (node.attr.left_transposed, node.attr.right_transposed)
+    flags = (node.contraction.left_transposed, node.contraction.right_transposed)
     pairs = zip(factors, flags, strict=True)
     return notation.operation("matmul", [notation.transposed(x) if t else x for x, t in pairs])
 
@@ -122,7 +127,7 @@ class _Printer:
         stored: dict[Node, Node] = {}  # values that go by the name of the variable they update
         fewest = min((len(_conditions(assign)) for assign in self._assigns), default=0)
         for assign in self._assigns:
-            variable, [value] = assign.attr[0], _operands(assign)
+            variable, [value] = assign.assignment.variable, _operands(assign)
             primes[variable] += 1
             self._terms[assign] = notation.symbol(self._leaves[variable], primes[variable])
             # An update that may not happen cannot lend its name to a value that others use.
@@ -147,7 +152,7 @@ class _Printer:
             conditions = () if update is None else _conditions(update)
             terms = tuple(self._terms[condition].within(notation.AND) for condition in conditions)
             owners = lines.setdefault(_Line(name, term, terms), [])
-            owners += [] if update is None else [weight_of(update.attr[0]).name]
+            owners += [] if update is None else [weight_of(update.assignment.variable).name]
         return lines
 
     def _needs_name(self, node: Node, term: Term) -> bool:
@@ -172,7 +177,7 @@ class _Printer:
         match node.op:
             case "const":
                 return notation.number(constant_value(node))
-            case "size" | "batch" | "present" | "listed":
+            case "size" | "batch" | "present" | "indexed_rows":
                 return notation.symbol(node.op)
             case "div" if _is_mean(node):
                 return notation.function(node.args[0].op.replace("reduce", "mean"), args)
@@ -181,18 +186,18 @@ class _Printer:
             case "transpose" if node.ndim == 2:
                 return notation.transposed(args[0])
             case "exchange":
-                return notation.function(f"{_REDUCTIONS[node.attr[0]]}_over_ranks", args)
+                return notation.function(f"{_REDUCTIONS[node.reduction.op]}_over_ranks", args)
             case "call":
-                return notation.function(getattr(node.attr, "__name__", "function"), args)
+                return notation.function(getattr(node.function, "__name__", "function"), args)
             case "narrowed":
-                return notation.function(node.attr.name, args)
+                return notation.function(node.rounded_to.name, args)
             case "less" | "less_equal" if _operands(node)[0].op == "const":
                 return notation.operation(node.op.replace("less", "greater"), args[::-1])
             case "reduce" | "row_reduce":
                 prefix = node.op.removesuffix("reduce")
-                return notation.function(prefix + _REDUCTIONS[node.attr[0]], args)
+                return notation.function(prefix + _REDUCTIONS[node.reduction.op], args)
             case "total":
-                name = f"{_REDUCTIONS[node.attr]}_over_tensors"
+                name = f"{_REDUCTIONS[node.reduction.op]}_over_tensors"
                 return notation.function(name, list(dict.fromkeys(args)))
         return notation.operation(node.op, args)
 
@@ -204,15 +209,15 @@ def _leaf_names(nodes: list[Node], labels: dict[Node, str]) -> dict[Node, str]:
     names: dict[Node, tuple[str, str]] = {}  # with the stage that each belongs to
     for node in nodes:
         if node.op == "hyper":
-            stage, dot, name = node.attr[0].name.partition(".")
+            stage, dot, name = node.cell.setting.name.partition(".")
             is_stage = dot and stage.isidentifier()
             names[node] = (stage if is_stage else "", labels.get(node, name or stage))
         elif node.op == "input":
-            names[node] = ("", node.name if mixes_inputs or node.attr.role != "grad" else "g")
+            names[node] = ("", node.name if mixes_inputs or node.tensor.role != "grad" else "g")
     for node in nodes:
-        variable = node.attr[0] if node.op == "assign" else node
+        variable = node.assignment.variable if node.op == "assign" else node
         if variable.op == "variable":
-            role, name = variable.attr.role, variable.name
+            role, name = variable.tensor.role, variable.name
             if role == "weight":
                 names[variable] = ("", name if mixes_weights or not _is_float(variable) else "w")
             elif mixes_weights:
@@ -240,7 +245,7 @@ def _mixes(nodes: list[Node], op: str) -> bool:
     """Whether two weights, or two inputs, meet other than in a reduction over many tensors."""
     sources: dict[Node, Node] = {}
     for node in nodes:
-        leaf = node.attr[0] if node.op == "assign" else node
+        leaf = node.assignment.variable if node.op == "assign" else node
         found = {sources[operand] for operand in _operands(node) if operand in sources}
         if leaf.op == op and _is_float(weight_of(leaf)):
             found.add(weight_of(leaf))

@@ -13,7 +13,7 @@ from symopt.binding.plan import Plan
 from symopt.errors import InputError
 from symopt.graph.coding import BFLOAT16, EIGHT_BIT, is_blocked, stored_bytes, stored_shape
 from symopt.graph.node import INT64, Node, Tier
-from symopt.graph.tensor import Array
+from symopt.graph.tensor import Array, weight_of
 from symopt.runtime.memory import HostMemory, view
 from symopt.runtime.stored import Stored, coding_of
 from symopt.torch.distributed import distributed_like
@@ -47,12 +47,12 @@ class StateLink:
     ) -> None:
         self._plan, self._members, self._hidden = plan, members, set(hidden)
         self._store = store = plan.runtime.store
-        variables = [node for node in plan.graph.variables.values() if node.attr.role != "weight"]
+        variables = [node for node in plan.graph.variables.values() if node.tensor.role != "weight"]
         store.ensure(node for node in variables if node.tier is Tier.HOST)
         self._initial = {dtype: values.copy() for dtype, values in store.scalars.items()}
         by_weight: dict[Node | None, dict[str, Node]] = {w: {} for w in (None, *plan.weights)}
         for node in variables:
-            owner = node.attr.owner
+            owner = node.tensor.owner
             key = node.name if owner is None else node.name[len(owner.name) + 1 :]
             by_weight[owner][key.removeprefix(f"{stage}/")] = node
         common = by_weight[None]
@@ -121,7 +121,7 @@ class StateLink:
         }
         blocks = HostMemory().allocate([stored_bytes(node) for node in fresh])
         for (node, member), block in zip(fresh.items(), blocks, strict=True):
-            packed = view(block, stored_shape(node), node.attr.storage)
+            packed = view(block, stored_shape(node), node.tensor.storage)
             arrays[node] = self._store.in_axis_order(node, packed)
             if node in found:
                 arrays[node][...] = found[node][1].converted(node)
@@ -152,7 +152,7 @@ class StateLink:
         for member, variables in zip(self._members, self._variables, strict=True):
             entry = {k: v for k, v in (state.get(member.param) or {}).items() if v is not None}
             lacking = [k for k in variables if k not in entry and k not in self._hidden]
-            lacking = [k for k in lacking if "/" not in k and variables[k].attr.owner is not None]
+            lacking = [k for k in lacking if "/" not in k and variables[k].tensor.owner is not None]
             extra = [k for k in entry if k not in variables and "/" not in str(k)]
             if lacking and set(extra) - {"global_step", "step"}:
                 raise InputError(
@@ -249,7 +249,7 @@ class StateLink:
 
 
 def _is_count(node: Node) -> bool:
-    return node.dtype == INT64 and bool(node.attr.role == "step")
+    return node.dtype == INT64 and bool(node.tensor.role == "step")
 
 
 def _number(member: Member, key: str, node: Node, value: Any) -> float:
@@ -277,7 +277,7 @@ def _stored(member: Member, key: str, entry: Entry) -> Stored:
 def _shown(member: Member, node: Node, array: Array) -> Tensor:
     """State as torch would hold it: complex or sharded if its parameter is."""
     tensor = as_tensor(array)
-    per_element = array.shape == node.attr.owner.shape
+    per_element = array.shape == weight_of(node).shape
     if member.param.is_complex() and per_element and array.dtype != BFLOAT16:
         tensor = torch.view_as_complex(tensor)
     if is_distributed(member.param) and array.shape and array.dtype != EIGHT_BIT:

@@ -198,7 +198,7 @@ def test_state_is_converted_when_its_storage_changes():
     stepper.step([grad])
     for state_dtype, size in (("8bit", 1), ("bfloat16", 2), ("float32", 4)):
         rule.state_dtype = state_dtype
-        assert stepper.graph.variables["0/adam/exp_avg"].attr.storage.itemsize == size
+        assert stepper.graph.variables["0/adam/exp_avg"].tensor.storage.itemsize == size
         assert_allclose(stepper.read("0/adam/exp_avg"), 0.1 * grad, rtol=0.07, atol=1e-3)
     assert stepper.read("0/adam/step") == 1
 

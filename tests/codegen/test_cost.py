@@ -58,12 +58,12 @@ def test_adamw_is_fourteen_flops_and_twenty_eight_bytes():
 def test_a_global_norm_reads_the_gradients_once_more():
     size, chunks = 40_000, 3
     program = lowered(so.chain(so.ClipByGlobalNorm(1.0), so.SGD(0.1)), (size,))
-    norm, fold, update = program.kernel_costs().values()
+    norm, combine, update = program.kernel_costs().values()
     assert (norm.flops, norm.bytes_read, norm.bytes_written) == (2 * size, 4 * size, 4 * chunks)
-    assert (fold.flops, fold.bytes_read, fold.bytes_written) == (chunks, 4 * chunks, 4)
+    assert (combine.flops, combine.bytes_read, combine.bytes_written) == (chunks, 4 * chunks, 4)
     assert (update.bytes_read, update.bytes_written) == (8 * size + 4, 4 * size)
     assert program.cost.launches == 3
-    assert program.cost.bytes_moved == sum(each.bytes_moved for each in (norm, fold, update))
+    assert program.cost.bytes_moved == sum(each.bytes_moved for each in (norm, combine, update))
     assert program.cost.scratch_bytes == 16 + 4  # the partial sums, aligned, and their total
 
 

@@ -19,7 +19,7 @@ def test_no_chunk_is_a_large_part_of_a_cores_share(shapes):
     weights, grads = ([make(shape) for shape in shapes] for make in (graph.zeros, graph.input))
     optimizer = so.chain(so.ClipByGlobalNorm(1.0), so.AdamW())
     program = so.lower(graph, optimizer.make_multiple(weights, grads, graph), target="cpu")
-    sweeps = [kernel for kernel in program.kernels if not kernel.is_fold]
+    sweeps = [kernel for kernel in program.kernels if not kernel.combines]
     longest = max(
         binding.size / kernel.chunks(binding) for kernel in sweeps for binding in kernel.bindings
     )

@@ -166,13 +166,13 @@ def test_what_must_keep_its_bits_stays_float32():
     small, *_ = build(so.Adam(state_dtype="8bit"), [(100,)])
     states = [v for g in (graph, small) for v in g.variables.values() if "/" in v.name and v.shape]
     assert len(states) == 4
-    assert {v.attr.storage.name for v in states} == {"float32"}
+    assert {v.tensor.storage.name for v in states} == {"float32"}
 
 
 def test_eight_bit_state_takes_little_over_a_byte():
     graph, *_ = build(so.AdamW(state_dtype="8bit"), [(256, 64)])
     store = so.Runtime(graph, "numpy").store
-    moments = [v for v in graph.variables.values() if v.attr.role.startswith("exp_avg")]
+    moments = [v for v in graph.variables.values() if v.tensor.role.startswith("exp_avg")]
     assert sum(store.read(v).nbytes for v in moments) == 256 * 64 * 2.125
 
 

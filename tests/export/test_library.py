@@ -240,12 +240,12 @@ def test_every_narrow_code_is_decoded_as_in_python(built, queue):
     outputs = [each + 0 for each in graph.variables.values()]
     runtime = so.Runtime(graph, "numpy")
     native = Native(built(so.lower(graph, [], outputs), check_steps=0), queue)
-    assert filled.attr.storage == np.uint8
+    assert filled.tensor.storage == np.uint8
     np.testing.assert_array_equal(native.read("w/adam/filled"), 3)
     rng = np.random.default_rng(0)
     for name in ("float16", "bfloat16", "w/adam/exp_avg", "w/adam/exp_avg_sq"):
         node = graph.lookup(name)
-        stored = np.arange(2**16, dtype=np.uint16).view(node.attr.storage)
+        stored = np.arange(2**16, dtype=np.uint16).view(node.tensor.storage)
         if node not in halves:
             stored = rng.integers(0, 256, native.variables[name]["bytes"], np.uint8)
         native.write(name, stored)

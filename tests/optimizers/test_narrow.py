@@ -68,7 +68,7 @@ def test_rules_stay_near_their_references(backends, device, mode):
         moved = abs(reference.weight - initial).mean()
         assert error < tolerance * moved + STEPS * spacing / 2, name
     for name, variable in many.graph.variables.items():
-        assert variable.attr.kind != "square" or many[name].min() >= 0, name
+        assert variable.tensor.kind != "square" or many[name].min() >= 0, name
 
 
 def test_only_running_means_are_narrowed():
@@ -78,13 +78,13 @@ def test_only_running_means_are_narrowed():
         optimizer.make(graph.zeros(SHAPE, name=name), graph.input(SHAPE), graph)
     narrowed = {"signed": set(), "square": set()}
     for variable in graph.variables.values():
-        if variable.attr.storage == np.uint8:
-            narrowed[variable.attr.kind].add(variable.attr.role)
+        if variable.tensor.storage == np.uint8:
+            narrowed[variable.tensor.kind].add(variable.tensor.role)
     assert narrowed == {
         "signed": {"momentum_buffer", "exp_avg", "exp_avg_slow", "m"},
         "square": {"exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "acc_delta", "v"},
     }
-    assert graph.lookup("rmsprop_centered/rmsprop/square_avg").attr.storage == np.float32
+    assert graph.lookup("rmsprop_centered/rmsprop/square_avg").tensor.storage == np.float32
 
 
 @pytest.mark.parametrize("name", TABLE)

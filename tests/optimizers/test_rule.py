@@ -97,7 +97,7 @@ def test_state_is_narrowed_only_where_that_is_known_to_be_safe(update, options, 
     steps = (d, g**2), (m, update), (w, w - m)
     state, hyper = {m: options.get("initial", 0)}, {b: 0.9, t: options.get("t", 1)}
     graph = Trainer(rule(*steps, state=state, hyper=hyper), {"w": [0]}).graph
-    assert graph.lookup("w/rule/m").attr.kind == kind
+    assert graph.lookup("w/rule/m").tensor.kind == kind
 
 
 def test_states_that_cancel_are_not_narrowed():
@@ -105,7 +105,7 @@ def test_states_that_cancel_are_not_narrowed():
     for root, kinds in ((v - d, ["exact", "exact"]), (v + d, ["signed", "square"])):
         optimizer = rule(*means, (w, w - m / sympy.sqrt(root)), state={m: 0, v: 0}, hyper={b: 0.9})
         graph = Trainer(optimizer, {"w": [0]}).graph
-        assert [graph.lookup(f"w/rule/{name}").attr.kind for name in "mv"] == kinds
+        assert [graph.lookup(f"w/rule/{name}").tensor.kind for name in "mv"] == kinds
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_the_printed_equations_compute_the_reference(name):
     for key, value in optimizer.values().items():
         items = enumerate(value, 1) if isinstance(value, tuple) else ()
         values |= {key: value} | {f"{key[:-1]}{number}": item for number, item in items}
-    values |= {node.attr.role: np.float64(node.attr.fill) for node in graph.variables.values()}
+    values |= {node.tensor.role: np.float64(node.tensor.fill) for node in graph.variables.values()}
     values["w"] = initial
     reference, text = TABLE[name].reference(initial), str(optimizer.equations())
     for _ in range(8):

@@ -150,21 +150,21 @@ __kernel void reduce_0(
 
 typedef struct {
   ulong partials_at;
-  ulong folded_at;
+  ulong reduced_at;
   long first_chunk;
   long size;
   long chunk;
-} fold_1_tensor;
+} combine_1_tensor;
 
 typedef struct {
   int unused;
-} fold_1_scalars;
+} combine_1_scalars;
 
-INLINE void fold_1_chunk(
-    __global const fold_1_tensor *tensor, __global const fold_1_scalars *scalars,
+INLINE void combine_1_chunk(
+    __global const combine_1_tensor *tensor, __global const combine_1_scalars *scalars,
     long chunk BUFFER_PARAMETERS) {
   __global const double *partials_at = (__global const double *)ADDRESS(tensor->partials_at);
-  __global double *folded_at = (__global double *)ADDRESS(tensor->folded_at);
+  __global double *reduced_at = (__global double *)ADDRESS(tensor->reduced_at);
   double16 part0 = 0.0;
   const long begin = chunk * tensor->chunk;
   const long end = MIN(begin + tensor->chunk, tensor->size);
@@ -174,14 +174,14 @@ INLINE void fold_1_chunk(
     part0 = CONVERT((LANES16 < n), long16) ? add_double16(part0, v_0) : part0;
   }
   const double part0_total = add_of_double16(part0);
-  folded_at[chunk] = part0_total;
+  reduced_at[chunk] = part0_total;
 }
 
-__kernel void fold_1(
+__kernel void combine_1(
     ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
   const long workers = get_global_size(0);
-  __global const fold_1_tensor *tensors = (__global const fold_1_tensor *)ADDRESS(tensors_at);
-  __global const fold_1_scalars *scalars = (__global const fold_1_scalars *)ADDRESS(scalars_at);
+  __global const combine_1_tensor *tensors = (__global const combine_1_tensor *)ADDRESS(tensors_at);
+  __global const combine_1_scalars *scalars = (__global const combine_1_scalars *)ADDRESS(scalars_at);
   const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
   volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
   const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
@@ -196,7 +196,7 @@ __kernel void fold_1(
     }
     for (const long stop = MIN(chunk + grain, last_chunk); chunk < stop; ++chunk) {
       t += chunk == tensors[t + 1].first_chunk;
-      fold_1_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk BUFFERS);
+      combine_1_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk BUFFERS);
     }
   }
   if (task == tasks + workers - 1) atomic_xchg(tickets, 0);  /* the last draw of this launch */
@@ -206,7 +206,7 @@ typedef struct {
   ulong weight_at;
   ulong momentum_buffer_at;
   ulong grad_at;
-  ulong folded_at;
+  ulong reduced_at;
   long first_chunk;
   long size;
   long chunk;
@@ -230,14 +230,14 @@ INLINE void update_2_chunk(
   __global double *weight_at = (__global double *)ADDRESS(tensor->weight_at);
   __global double *momentum_buffer_at = (__global double *)ADDRESS(tensor->momentum_buffer_at);
   __global const double *grad_at = (__global const double *)ADDRESS(tensor->grad_at);
-  __global const double *folded_at = (__global const double *)ADDRESS(tensor->folded_at);
+  __global const double *reduced_at = (__global const double *)ADDRESS(tensor->reduced_at);
   const int present_0 = scalars->h_present;
   const double lr_2 = scalars->h_lr;
   const double momentum_3 = scalars->h_momentum;
   const double gain_6 = scalars->h_gain;
   const int v_7 = scalars->h_value;
   const double max_norm_9 = scalars->h_max_norm;
-  const double v_10 = folded_at[0];
+  const double v_10 = reduced_at[0];
   const double grad_norm_11 = sqrt_double(v_10);
   const double eps_12 = scalars->h_eps;
   const double v_14 = max_norm_9 / (grad_norm_11 + eps_12);

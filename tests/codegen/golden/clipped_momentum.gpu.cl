@@ -154,21 +154,21 @@ __kernel void reduce_0(
 
 typedef struct {
   ulong partials_at;
-  ulong folded_at;
+  ulong reduced_at;
   long first_chunk;
   long size;
   long chunk;
-} fold_1_tensor;
+} combine_1_tensor;
 
 typedef struct {
   int unused;
-} fold_1_scalars;
+} combine_1_scalars;
 
-INLINE void fold_1_chunk(
-    __global const fold_1_tensor *tensor, __global const fold_1_scalars *scalars,
+INLINE void combine_1_chunk(
+    __global const combine_1_tensor *tensor, __global const combine_1_scalars *scalars,
     long chunk, __local ulong *shared BUFFER_PARAMETERS) {
   __global const double *partials_at = (__global const double *)ADDRESS(tensor->partials_at);
-  __global double *folded_at = (__global double *)ADDRESS(tensor->folded_at);
+  __global double *reduced_at = (__global double *)ADDRESS(tensor->reduced_at);
   const int team = GROUP_SIZE;
   const int member = get_local_id(0) & (team - 1);
   const int aligned = ((tensor->partials_at) & 15) == 0;
@@ -180,14 +180,14 @@ INLINE void fold_1_chunk(
     part0 = CONVERT((LANES4 < n), long4) ? add_double4(part0, v_0) : part0;
   }
   const double part0_total = add_of_team_double(shared, GROUP_SIZE, add_of_double4(part0));
-  if (get_local_id(0) == 0) folded_at[chunk] = part0_total;
+  if (get_local_id(0) == 0) reduced_at[chunk] = part0_total;
 }
 
 __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
-__kernel void fold_1(
+__kernel void combine_1(
     ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
-  __global const fold_1_tensor *tensors = (__global const fold_1_tensor *)ADDRESS(tensors_at);
-  __global const fold_1_scalars *scalars = (__global const fold_1_scalars *)ADDRESS(scalars_at);
+  __global const combine_1_tensor *tensors = (__global const combine_1_tensor *)ADDRESS(tensors_at);
+  __global const combine_1_scalars *scalars = (__global const combine_1_scalars *)ADDRESS(scalars_at);
   const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
   __local ulong shared[256];
   const long groups = get_num_groups(0);
@@ -197,7 +197,7 @@ __kernel void fold_1(
       const int middle = t + (above - t) / 2;
       if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
     }
-    fold_1_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk, shared BUFFERS);
+    combine_1_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk, shared BUFFERS);
   }
 }
 
@@ -205,7 +205,7 @@ typedef struct {
   ulong weight_at;
   ulong momentum_buffer_at;
   ulong grad_at;
-  ulong folded_at;
+  ulong reduced_at;
   long first_chunk;
   long size;
   long chunk;
@@ -229,7 +229,7 @@ INLINE void update_2_chunk(
   __global double *weight_at = (__global double *)ADDRESS(tensor->weight_at);
   __global double *momentum_buffer_at = (__global double *)ADDRESS(tensor->momentum_buffer_at);
   __global const double *grad_at = (__global const double *)ADDRESS(tensor->grad_at);
-  __global const double *folded_at = (__global const double *)ADDRESS(tensor->folded_at);
+  __global const double *reduced_at = (__global const double *)ADDRESS(tensor->reduced_at);
   const int team = GROUP_SIZE;
   const int member = get_local_id(0) & (team - 1);
   const int aligned = ((tensor->weight_at | tensor->momentum_buffer_at | tensor->grad_at) & 15) == 0;
@@ -239,7 +239,7 @@ INLINE void update_2_chunk(
   const double gain_6 = scalars->h_gain;
   const int v_7 = scalars->h_value;
   const double max_norm_9 = scalars->h_max_norm;
-  const double v_10 = folded_at[0];
+  const double v_10 = reduced_at[0];
   const double grad_norm_11 = sqrt_double(v_10);
   const double eps_12 = scalars->h_eps;
   const double v_14 = max_norm_9 / (grad_norm_11 + eps_12);

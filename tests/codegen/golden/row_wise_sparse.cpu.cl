@@ -201,7 +201,7 @@ INLINE void update_0_chunk(
       PREFETCH_ROW(grad_at + KEY_POSITION(keys_at, ahead) * width, width);
     }
     next = keys_at_last;
-    const int listed_1 = keys_at_first < keys_at_last;
+    const int indexed_rows_1 = keys_at_first < keys_at_last;
     float16 sum5[256];
     const int has_sum5 = keys_at_last - keys_at_first > 1 && width <= 4096;
     if (has_sum5) sum_repeats_float32_16(sum5, grad_at, width, keys_at, keys_at_first, keys_at_last);
@@ -296,7 +296,7 @@ INLINE void update_1_chunk(
       PREFETCH_ROW(grad_at + KEY_POSITION(keys_at, ahead) * width, width);
     }
     next = keys_at_last;
-    const int listed_1 = keys_at_first < keys_at_last;
+    const int indexed_rows_1 = keys_at_first < keys_at_last;
     const float sum_3 = live ? sum_at[row] : (float)0;
     float16 sum5[256];
     const int has_sum5 = keys_at_last - keys_at_first > 1 && width <= 4096;

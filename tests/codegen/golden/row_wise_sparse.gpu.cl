@@ -189,7 +189,7 @@ INLINE void update_0_chunk(
     const int live = k < end && (k == begin || KEY_ROW(keys_at, k) != KEY_ROW(keys_at, k - 1));
     const long row = live ? KEY_ROW(keys_at, k) : 0;
     const long keys_at_first = k, keys_at_last = live ? end_of_run(keys_at, k) : k;
-    const int listed_1 = keys_at_first < keys_at_last;
+    const int indexed_rows_1 = keys_at_first < keys_at_last;
     const int active = live;
     const long row_begin = row * width, row_end = row * width + (active ? width : 0);
     SWEEP(row_begin + member * 4, row_end, 4, team * 4, aligned) {
@@ -273,7 +273,7 @@ INLINE void update_1_chunk(
     const int live = k < end && (k == begin || KEY_ROW(keys_at, k) != KEY_ROW(keys_at, k - 1));
     const long row = live ? KEY_ROW(keys_at, k) : 0;
     const long keys_at_first = k, keys_at_last = live ? end_of_run(keys_at, k) : k;
-    const int listed_1 = keys_at_first < keys_at_last;
+    const int indexed_rows_1 = keys_at_first < keys_at_last;
     const float sum_3 = live ? sum_at[row] : (float)0;
     const int active = live;
     const long row_begin = row * width, row_end = row * width + (active ? width : 0);

@@ -6,7 +6,7 @@ index as ever, and only choose their pointer for each chunk or row.
 
 import math
 
-from symopt.codegen.body import Binding, Body, Level, Operand, Place
+from symopt.codegen.passes.body import Binding, Body, Level, Operand, Place
 from symopt.codegen.target import Target
 from symopt.errors import DeviceError
 from symopt.graph.coding import block_rows, is_blocked, stored_bytes
@@ -21,12 +21,12 @@ def part_length(tensor: Node, largest: int) -> int:
     if not has_fixed_size(tensor) or stored_bytes(tensor) <= largest:
         return 0
     unit = math.lcm(block_rows(tensor.shape)[1] if tensor.ndim > 1 else 1, _WHOLE_CHUNKS)
-    return int(largest // tensor.attr.storage.itemsize // unit * unit)
+    return int(largest // tensor.tensor.storage.itemsize // unit * unit)
 
 
 def part_starts(tensor: Node, largest: int) -> list[int]:
     """In bytes. The scales of 8-bit state are a part of their own."""
-    length, itemsize = part_length(tensor, largest), tensor.attr.storage.itemsize
+    length, itemsize = part_length(tensor, largest), tensor.tensor.storage.itemsize
     if not length:
         return [0]
     return [

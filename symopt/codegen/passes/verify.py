@@ -1,7 +1,7 @@
 """Checks on the finished kernels. A failure here is symopt's fault, never the user's."""
 
-from symopt.codegen.body import Binding, Place
 from symopt.codegen.kernel import Kernel
+from symopt.codegen.passes.body import Binding, Place
 from symopt.errors import CompilerBug
 
 
@@ -29,8 +29,8 @@ def _single_writers(kernels: list[Kernel]) -> dict[Place, Binding]:
 
 
 def _check_read(place: Place, reader: Binding, writers: dict[Place, Binding]) -> None:
-    if place.node.op == "exchange" and place.kind == "folded":
-        place = Place("folded", place.node.args[0])
+    if place.node.op == "exchange" and place.kind == "reduced":
+        place = Place("reduced", place.node.args[0])
     writer = writers.get(place)
     if place.kind == "variable":
         if writer is not None and writer is not reader and writer.stage <= reader.stage:

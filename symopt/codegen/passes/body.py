@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
-from symopt.codegen.dataflow import is_resident, keeps_blocks, value_args
-from symopt.codegen.passes import Pass, Result, is_one_row
+from symopt.codegen.passes.dataflow import is_resident, keeps_blocks, value_args
+from symopt.codegen.passes.fusion import Pass, Result, is_one_row
 from symopt.errors import GraphError
 from symopt.graph.coding import is_blocked, stream_of
 from symopt.graph.lengths import is_batched, length_at
@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
     kind: Literal[
         "variable", "input", "keys", "output", "temporary", "snapshot", "readback", "partials",
-        "folded", "scales", "part",
+        "reduced", "scales", "part",
     ]  # fmt: skip
     node: Node
     position: int | None = None  # among the partial results of a total, or the parts of a tensor
@@ -62,7 +62,7 @@ class Instruction(NamedTuple):
     - `load` (an operand) and `product` (a `Product`), whose arguments say whether there is
       anything to read
     - `lookup` (a table operand), with a row's index and then such arguments; `one_hot` of an index
-    - `listed` (a keys operand), `merge` (a keys operand and a values operand)
+    - `indexed` (a keys operand), `merge` (a keys operand and a values operand)
     """
 
     op: str
@@ -97,11 +97,11 @@ class Body(NamedTuple):
     operands: tuple[Operand, ...]
     instructions: tuple[Instruction, ...]
     stores: tuple[Store, ...]
-    gate: tuple[int, ...] = ()
+    predicate: tuple[int, ...] = ()
     by_rows: bool = False
-    listed: int | None = None  # the keys operand whose rows are the only ones visited
+    indexed: int | None = None  # the keys operand whose rows are the only ones visited
     sequential: bool = False  # a repeated row is visited once for each key
-    elastic: bool = False  # the size follows the batch, so a fixed number of chunks share the work
+    dynamic: bool = False  # the size follows the batch, so a fixed number of chunks share the work
     product: Instruction | None = None
 
 
@@ -135,12 +135,12 @@ def extract(each: Pass, term_of: dict[Node, tuple[Node, int]]) -> tuple[Body, Bi
     return extraction.body, extraction.binding
 
 
-def fold(node: Node, stage: int) -> tuple[Body, Binding]:
+def combine(node: Node, stage: int) -> tuple[Body, Binding]:
     """The pass that finishes a reduction. Its size is set once the chunks are counted."""
     operands = (Operand(node.dtype, Level.ELEMENT), Operand(node.dtype, Level.TENSOR))
     load = Instruction("load", (), 0, node.dtype, Level.ELEMENT)
-    store = Store(1, 0, (), Level.ELEMENT, node.attr if node.op == "total" else node.attr[0])
-    places = [Place("partials", node), Place("folded", node)]
+    store = Store(1, 0, (), Level.ELEMENT, node.reduction.op)
+    places = [Place("partials", node), Place("reduced", node)]
     return Body(operands, (load,), (store,)), Binding(stage, 0, places=places)
 
 
@@ -160,24 +160,24 @@ class _Extraction:
         for node in each.nodes:
             self._index[node] = self._translate(node)
         stores = tuple(map(self._store, each.results))
-        listed = next((node for node in each.gate if node.op == "listed"), None)
+        indexed = next((node for node in each.predicate if node.op == "indexed_rows"), None)
         self.body = Body(
             tuple(self._operands),
             tuple(self._instructions),
             stores,
-            tuple(self._index[node] for node in each.gate if node is not listed),
+            tuple(self._index[node] for node in each.predicate if node is not indexed),
             each.split is not None,
-            None if listed is None else self._keys(listed),
-            self._is_sequential(listed),
+            None if indexed is None else self._keys(indexed),
+            self._is_sequential(indexed),
             is_batched(rows, width),
             None if each.product is None else self._instructions[self._index[each.product]],
         )
 
-    def _is_sequential(self, listed: Node | None) -> bool:
+    def _is_sequential(self, indexed: Node | None) -> bool:
         only_updates = all(result.kind == "variable" for result in self._pass.results)
         for kind, node, _ in self.binding.places:
-            if kind == "keys" and node.attr.duplicates == "sequential":
-                if not (only_updates and listed is not None and listed.attr is node.attr):
+            if kind == "keys" and node.tensor.duplicates == "sequential":
+                if not (only_updates and indexed is not None and indexed.tensor is node.tensor):
                     raise GraphError(
                         f"{node!r} applies repeated rows one after another, so there is no single "
                         "gradient for a norm, an average or an output to use. Sum them instead."
@@ -203,16 +203,18 @@ class _Extraction:
         args = tuple([self._index[arg] for arg in operands])
         match node.op:
             case "reduce" | "total" | "exchange":
-                return self._load(Place("folded", node), node)
-            case "listed":
-                return self._emit("listed", (), self._keys(node), node, Level.ROW)
-            case "input" if node.attr.duplicates:
+                return self._load(Place("reduced", node), node)
+            case "indexed_rows":
+                return self._emit("indexed_rows", (), self._keys(node), node, Level.ROW)
+            case "input" if node.tensor.duplicates:
                 operand = self._operand(Place("input", node), node.shape)
                 return self._emit("merge", (), (self._keys(node), operand), node, Level.ELEMENT)
             case "variable" | "input" | "reshape" | "transpose":
                 source = value_args(node)[0] if node.args else node
-                gated = all(flag in each.gate for flag in operands) and node.shape == each.shape
-                return self._load(self._place(source), node, () if gated else args)
+                predicated = (
+                    all(flag in each.predicate for flag in operands) and node.shape == each.shape
+                )
+                return self._load(self._place(source), node, () if predicated else args)
             case "scatter":
                 values, indices = value_args(node)
                 operand = self._operand(self._place(values), node.shape)
@@ -222,11 +224,11 @@ class _Extraction:
             case "product":
                 return self._emit("product", args, self._product(node), node, Level.ELEMENT)
             case "row_reduce":
-                return self._emit("row_reduce", args, node.attr[0], node, Level.ROW)
+                return self._emit("row_reduce", args, node.reduction.op, node, Level.ROW)
             case op if op in TRANSPARENT or (op == "assign" and len(args) == 1):
                 return args[0]
         level = max([self._instructions[arg].level for arg in args])
-        attr = node.attr if node.op == "narrowed" else None
+        attr = node.rounded_to if node.op == "narrowed" else None
         return self._emit("where" if node.op == "assign" else node.op, args, attr, node, level)
 
     def _place(self, source: Node) -> Place:
@@ -237,7 +239,7 @@ class _Extraction:
         return Place("snapshot" if source in self._pass.snapshots else "variable", source)
 
     def _keys(self, node: Node) -> int:
-        return self._operand(Place("keys", node.graph.inputs[node.attr.name]))
+        return self._operand(Place("keys", node.graph.inputs[node.tensor.name]))
 
     def _indexed(self, node: Node, guards: tuple[int, ...]) -> int:
         *table, indices = value_args(node)
@@ -251,7 +253,7 @@ class _Extraction:
 
     def _product(self, node: Node) -> Product:
         *left, right = (self._operand(self._place(source)) for source in value_args(node))
-        _, self.binding.depth, *transposed = node.attr
+        _, self.binding.depth, *transposed = node.contraction
         vectors = next((v for v in (1, 2) if length_at(self.binding.width, 64) <= 16 * v), 4)
         return Product(left[0] if left else None, right, transposed[0], transposed[1], vectors)
 
@@ -264,7 +266,7 @@ class _Extraction:
         self, place: Place, view: Shape | str | None = None, strides: Shape | None = None
     ) -> int:
         """`view` is the shape that the memory is read in, "rows" or "columns", or else nothing."""
-        if place.kind in ("folded", "partials"):
+        if place.kind in ("reduced", "partials"):
             view = None
         key = (place, view, strides)
         if key not in self._operand_of:
@@ -282,8 +284,8 @@ class _Extraction:
                 f"{variable!r} is 8-bit state, which is read and written in whole blocks. To "
                 "reshape, broadcast or reduce it over fewer axes, declare it with kind='exact'."
             )
-        self._operands[-1] = self._operands[-1]._replace(blocks=variable.attr.kind)
-        self._operands.append(Operand(variable.attr.storage, Level.TENSOR))
+        self._operands[-1] = self._operands[-1]._replace(blocks=variable.tensor.kind)
+        self._operands.append(Operand(variable.tensor.storage, Level.TENSOR))
         self.binding.places.append(Place("scales", variable))
 
     def _access(self, view: Shape | str | None, strides: Shape | None, storage: DType) -> Operand:
@@ -310,11 +312,11 @@ class _Extraction:
     def _store(self, result: Result) -> Store:
         level = Level.ELEMENT if result.shape == self._pass.shape else Level.ROW
         value = self._index[result.value]
-        conditions = [self._index[c] for c in result.conditions if c not in self._pass.gate]
+        conditions = [self._index[c] for c in result.conditions if c not in self._pass.predicate]
         if result.kind in ("partials", "term"):
             total = result.total or self._term_of.get(result.node) or (result.node, None)
             operand = self._operand(Place("partials", *total))
-            reduction = total[0].attr if total[0].op == "total" else total[0].attr[0]
+            reduction = total[0].reduction.op
             return Store(operand, value, tuple(conditions), level, reduction)
         place = Place(result.kind, result.node)
         for condition in tuple(conditions):
@@ -330,7 +332,7 @@ class _Extraction:
 
 def _storage(place: Place) -> DType:
     stored: DType = (
-        place.node.attr.storage if place.kind in ("variable", "input") else place.node.dtype
+        place.node.tensor.storage if place.kind in ("variable", "input") else place.node.dtype
     )
     return stored
 
@@ -341,7 +343,7 @@ def _packed(shape: Shape) -> Shape:
 
 def _strides(transpose: Node) -> Shape:
     packed = _packed(transpose.args[0].shape)
-    return tuple(packed[axis] for axis in transpose.attr)
+    return tuple(packed[axis] for axis in transpose.axes)
 
 
 def _runs(shape: Shape, strides: Shape, target: Shape) -> list[tuple[int, int, int]]:

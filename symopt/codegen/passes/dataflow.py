@@ -9,16 +9,16 @@ from symopt.graph.lengths import is_batched
 from symopt.graph.node import TRANSPARENT, Node, Shape, Tier, row_shape
 from symopt.graph.tensor import weight_of
 
-# Passes run at even stages; the folds that finish their reductions run at the odd ones between.
+# Passes run at even stages; those that combine their partial results run at the odd ones between.
 STAGE_STRIDE = 2
 
 # Operations that pick elements out of memory, so their arguments must lie there.
 ADDRESSING = frozenset({"reshape", "transpose", "product", "lookup", "one_hot", "scatter"})
 # Values that a pass reads from memory.
-LOADED = ADDRESSING | {"variable", "input", "listed", "reduce", "total", "exchange"}
+LOADED = ADDRESSING | {"variable", "input", "indexed_rows", "reduce", "total", "exchange"}
 
 
-class Rows(NamedTuple):
+class RowView(NamedTuple):
     """A shape seen as rows: the axes before `split` count them."""
 
     shape: Shape
@@ -53,7 +53,7 @@ def _flat_source(node: Node) -> Node:
 def is_resident(node: Node) -> bool:
     """Whether the value lies in memory, in order, without any pass having put it there."""
     plain = node.op in ("variable", "input") and node.tier is not Tier.HOST
-    return plain and node.attr.duplicates is None
+    return plain and node.tensor.duplicates is None
 
 
 def postorder(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]]) -> list[Node]:
@@ -74,8 +74,8 @@ def postorder(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]])
 class Dataflow:
     def __init__(self, nodes: list[Node]) -> None:
         self.ready: dict[Node, int] = {}  # the first stage whose passes can use the value
-        self.rows: dict[Node, Rows] = {}  # for values that only a pass by those rows can compute
-        self.sweep: dict[Node, Rows] = {}  # the same, and for reductions of such values
+        self.rows: dict[Node, RowView] = {}  # for values that only a pass by those rows can compute
+        self.sweep: dict[Node, RowView] = {}  # the same, and for reductions of such values
         self.family: dict[Node, Node] = {}  # the weight, or else input, that the value is about
         self.first_total: dict[Node, tuple[Node, int]] = {}  # where a reduction is first a term
         self._blocked: set[Node] = set()  # values whose pass reads 8-bit state
@@ -107,9 +107,9 @@ class Dataflow:
             if family is None or family.op == "input":
                 family = self.family.get(arg, family)
         if node.op == "total":
-            # It folds the partial results of its reductions directly; other terms need a pass.
+            # It combines the partial results of its reductions directly; other terms need a pass.
             for position, arg in enumerate(args):
-                if arg.op == "reduce" and arg.attr[0] == node.attr:
+                if arg.op == "reduce" and arg.reduction.op == node.reduction.op:
                     self.first_total.setdefault(arg, (node, position))
                 if self.first_total.get(arg) != (node, position):
                     ready = max(ready, self.ready[arg] + STAGE_STRIDE)
@@ -119,7 +119,7 @@ class Dataflow:
         if node.op in ("variable", "input"):
             self.family[node] = weight_of(node)
         elif node.op == "assign":
-            self.family[node] = self.family.get(node.attr[0], node.attr[0])
+            self.family[node] = self.family.get(node.assignment.variable, node.assignment.variable)
         elif family is not None and node.op not in ("total", "exchange"):
             self.family[node] = family
 
@@ -138,7 +138,7 @@ class Dataflow:
             if node.op != "reduce":
                 self.rows[node] = rows
 
-    def _continues(self, rows: Rows, shape: Shape, args: tuple[Node, ...]) -> bool:
+    def _continues(self, rows: RowView, shape: Shape, args: tuple[Node, ...]) -> bool:
         reads_blocks = not self._blocked.isdisjoint(args)
         if reads_blocks and not (shape == rows.shape and keeps_blocks(shape, rows.split)):
             return False
@@ -152,14 +152,14 @@ class Dataflow:
         )
 
 
-def _own_rows(node: Node) -> Rows | None:
+def _own_rows(node: Node) -> RowView | None:
     match node.op:
         case "row_reduce":
-            return Rows(node.args[0].shape, node.attr[1])
+            return RowView(node.args[0].shape, node.reduction.first_axis)
         case "product":
-            return Rows(node.shape, node.attr.split, node)
+            return RowView(node.shape, node.contraction.split, node)
         case "lookup" | "one_hot":
-            return Rows(node.shape, node.args[-1].ndim)
+            return RowView(node.shape, node.args[-1].ndim)
         case "scatter":
-            return Rows(node.shape, 1)
+            return RowView(node.shape, 1)
     return None

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from symopt.codegen.dataflow import postorder, value_args
+from symopt.codegen.passes.dataflow import postorder, value_args
 from symopt.graph.node import INT64, DType, Node, Tier
 from symopt.graph.step import Step
 
@@ -79,7 +79,7 @@ class HostProgram:
                 leaves.append(node)
             if op == "readback":
                 self.readbacks[node] = None
-            attr = node.attr if op in ("call", "check") else None
+            attr = node.function if op in ("call", "check") else None
             index[node] = len(instructions)
             instructions.append(HostInstruction(op, args, attr, node.dtype))
         key = (destination, kernel, tuple(instructions), tuple([index[root] for root in roots]))
@@ -97,7 +97,7 @@ def _on_host(node: Node) -> bool:
     """The host also combines flags and counts, so that one readback serves every tensor."""
     if node.tier is Tier.HOST or node.dtype == INT64 or node.op in ("and", "carry", "when", "cast"):
         return True
-    return node.op == "assign" and node.attr[0].tier is Tier.HOST
+    return node.op == "assign" and node.assignment.variable.tier is Tier.HOST
 
 
 def _operands(node: Node) -> tuple[Node, ...]:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Literal, NamedTuple
 
-from symopt.codegen.dataflow import (
+from symopt.codegen.passes.dataflow import (
     ADDRESSING,
     LOADED,
     STAGE_STRIDE,
     Dataflow,
-    Rows,
+    RowView,
     is_resident,
     postorder,
     value_args,
@@ -53,7 +53,7 @@ class Pass:
     snapshots: set[Node] = field(default_factory=set)  # variables read from an earlier copy
     temporaries: set[Node] = field(default_factory=set)  # values that an earlier pass stored
     nodes: list[Node] = field(default_factory=list)  # what it computes or loads, in order
-    gate: tuple[Node, ...] = ()  # flags and row masks that all of its results share
+    predicate: tuple[Node, ...] = ()  # flags and row masks that all of its results share
 
     def operands_of(self, node: Node) -> tuple[Node, ...]:
         """What the pass computes `node` from: nothing, if it reads it from memory."""
@@ -62,7 +62,7 @@ class Pass:
         if node.op in LOADED:
             # An absent input must not be read.
             return tuple(c for source in _resident_sources(node) for c in source.conditions)
-        if node.op == "assign" and all(c in self.gate for c in node.attr[1]):
+        if node.op == "assign" and all(c in self.predicate for c in node.assignment.conditions):
             return node.args[1:2]
         return value_args(node)
 
@@ -88,9 +88,9 @@ class Fusion:
         self.flow = Dataflow(step.nodes)
         if (stages := max(self.flow.ready.values(), default=0) // STAGE_STRIDE) > MOST_KERNELS:
             raise too_many_kernels(stages)
-        self.folds: list[Node] = []  # reductions and totals whose value some pass reads
-        self.exchanges: list[Node] = []  # folds that the host continues over other processes
-        self.term_of: dict[Node, tuple[Node, int]] = {}  # reductions that a total folds directly
+        self.combined: list[Node] = []  # reductions and totals whose value some pass reads
+        self.exchanges: list[Node] = []  # reductions that the host continues over other processes
+        self.term_of: dict[Node, tuple[Node, int]] = {}  # reductions that a total combines directly
         self.passes: list[Pass] = []
         self._open: dict[object, Pass] = {}
 
@@ -117,18 +117,18 @@ class Fusion:
     def _store(self, variable: Node, assign: Node) -> Result:
         key = assign.args[1].args[1:] if assign.args[1].op == "keyed" else ()
         if unwrap(assign.args[2]) is variable:
-            conditions = self._conditions(assign, assign.args[0], assign.attr[1])
+            conditions = self._conditions(assign, assign.args[0], assign.assignment.conditions)
             return Result("variable", variable, assign.args[1], conditions, key=key)
         # It follows another update of the same variable, so it stores wherever either one does.
-        conditions, earlier = assign.attr[1], assign
+        conditions, earlier = assign.assignment.conditions, assign
         while (earlier := unwrap(earlier.args[2])) is not variable:
-            conditions = tuple(c for c in conditions if c in earlier.attr[1])
+            conditions = tuple(c for c in conditions if c in earlier.assignment.conditions)
         shared = tuple(c for c in conditions if c not in self.flow.rows)
         return Result("variable", variable, assign, shared, key=key)
 
-    def _conditions(self, user: Node, gate: Node, parts: tuple[Node, ...]) -> tuple[Node, ...]:
-        """The parts of a gate, unless only the whole of it is within reach of `user`."""
-        return (gate,) if any(self.flow.is_cut(user, part) for part in parts) else parts
+    def _conditions(self, user: Node, predicate: Node, parts: tuple[Node, ...]) -> tuple[Node, ...]:
+        """The parts of a predicate, unless only the whole of it is within reach of `user`."""
+        return (predicate,) if any(self.flow.is_cut(user, part) for part in parts) else parts
 
     def _add(self, result: Result, stage: int, anchor: Node) -> None:
         rows = self.flow.sweep.get(anchor) if result.kind == "partials" else None
@@ -153,7 +153,7 @@ class Fusion:
             if node.tier is Tier.HOST or (node not in needed and node not in self.term_of):
                 continue
             if node.op in ("reduce", "total") and node in needed:
-                self.folds.append(node)
+                self.combined.append(node)
             if node.op == "total":
                 needed.update(self._add_terms(node))
                 continue
@@ -167,14 +167,14 @@ class Fusion:
                     temporaries.add(arg)
                     self._add(Result("temporary", arg, arg, _given(arg)), self.flow.ready[arg], arg)
         for node in reversed(reductions):
-            conditions = self._conditions(node, node.args[1], node.attr[1])
+            conditions = self._conditions(node, node.args[1], node.reduction.conditions)
             result = Result("partials", node, node.args[0], conditions)
             self._add(result, self.flow.ready[node] - STAGE_STRIDE, node)
-        self.folds.reverse()
+        self.combined.reverse()
         self.exchanges.reverse()
 
     def _add_terms(self, total: Node) -> list[Node]:
-        """Returns the terms that are not reductions which `total` alone folds."""
+        """Returns the terms that are not reductions which `total` alone combines."""
         copied = []
         for position, term in enumerate(total.args):
             if self.flow.first_total.get(term) == (total, position):
@@ -188,18 +188,18 @@ class Fusion:
     def _trace(self, each: Pass) -> None:
         rows = self.flow.rows
         by_first_axis = each.split in (None, 1)
-        each.gate = tuple(
+        each.predicate = tuple(
             condition
             for condition in each.results[0].conditions
             if all(condition in result.conditions for result in each.results)
             and condition not in rows
             and (
                 (not condition.shape and (each.shape or condition.tier is not Tier.DATA))
-                or (condition.op == "listed" and each.product is None)
+                or (condition.op == "indexed_rows" and each.product is None)
                 or (by_first_axis and condition.shape == row_shape(each.shape) != each.shape)
             )
         )
-        own = None if each.split is None else Rows(each.shape, each.split, each.product)
+        own = None if each.split is None else RowView(each.shape, each.split, each.product)
 
         def children(node: Node) -> tuple[Node, ...]:
             if rows.get(node, own) != own:
@@ -269,14 +269,14 @@ def _given(node: Node) -> tuple[Node, ...]:
 
 def _split(each: Pass) -> int | None:
     """A pass goes by rows if it reduces or lists them, or reads a value per row or column."""
-    masked = any(condition.shape for condition in each.gate)
+    masked = any(condition.shape for condition in each.predicate)
     split = 1 if each.split is None and masked else each.split
     for node in each.nodes:
-        if node.op == "listed" or (node.op == "input" and node.attr.duplicates):
+        if node.op == "indexed_rows" or (node.op == "input" and node.tensor.duplicates):
             fits = each.shape if node.op == "input" else row_shape(each.shape)
             if split not in (None, 1) or node.shape != fits:
                 raise GraphError(
-                    f"The sparse input {node.attr.name!r} can be used in its own shape, and "
+                    f"The sparse input {node.tensor.name!r} can be used in its own shape, and "
                     "reduced over whole rows or all of it, but not broadcast or reduced over "
                     "fewer axes."
                 )

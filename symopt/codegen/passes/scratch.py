@@ -5,8 +5,8 @@ import heapq
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from symopt.codegen.body import Place
 from symopt.codegen.kernel import Kernel
+from symopt.codegen.passes.body import Place
 from symopt.graph.lengths import length_at, monomial
 from symopt.graph.node import Node
 
@@ -56,23 +56,23 @@ class Scratch:
             for place in sorted(counts, key=lambda place: place.position or 0):
                 self._offsets[place] = self.sizes[REDUCTIONS]
                 self.sizes[REDUCTIONS] += counts[place] * node.dtype.itemsize
-        for binding in (b for kernel in kernels if kernel.is_fold for b in kernel.bindings):
+        for binding in (b for kernel in kernels if kernel.combines for b in kernel.bindings):
             node = binding.places[0].node
             if node in term_of:
                 binding.places[0] = place = Place("partials", *term_of[node])
                 binding.size = chunks[place.node][place]
             else:
                 binding.size = sum(chunks[node].values())
-            self._reserve(Place("folded", node), node.dtype.itemsize)
+            self._reserve(Place("reduced", node), node.dtype.itemsize)
         for node in exchanges:
-            self._reserve(Place("folded", node), node.dtype.itemsize)
+            self._reserve(Place("reduced", node), node.dtype.itemsize)
 
     def sizes_at(self, batch: int) -> dict[Region, int]:
         return {region: length_at(size, batch) for region, size in self.sizes.items()}
 
     def locate(self, place: Place) -> tuple[Region, int]:
         """The region that holds `place`, and the offset there in bytes."""
-        if place.kind == "partials" or place.kind == "folded":
+        if place.kind == "partials" or place.kind == "reduced":
             return REDUCTIONS, self._offsets[place]
         if place.kind == "readback":
             return READBACKS, self.readbacks[place.node]
