@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.closeness import assert_same_change
+
 BOOK = Path(__file__).parents[1] / "examples" / "book"
 
 
@@ -21,8 +23,13 @@ def train_as_torch_does(chapter, data, passes):
     np.testing.assert_allclose(ours.losses, theirs.losses, rtol=1e-4)
     np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-3)
     assert ours.weights.keys() == theirs.weights.keys()
-    for name, weight in ours.weights.items():
-        np.testing.assert_allclose(weight, theirs.weights[name], 1e-4, 1e-5, err_msg=name)
+    first = chapter.first_weights(data) if hasattr(chapter, "first_weights") else {}
+    # As one vector, since a bias may end where it began. Hundreds of roundings add up at random.
+    vectors = [
+        np.concatenate([np.ravel(weights.get(name, 0 * w)) for name, w in ours.weights.items()])
+        for weights in (ours.weights, theirs.weights, first)
+    ]
+    assert_same_change(*vectors, steps=16, tolerance=1e-4)
     return ours
 
 

@@ -15,6 +15,7 @@ import symopt as so
 import symopt.torch
 from symopt.codegen.target import as_target
 from symopt.runtime import launch
+from tests.closeness import assert_same_change
 from tests.front_ends import Bind, DropIn, Execute, Torch
 
 BF16 = ml_dtypes.bfloat16
@@ -28,7 +29,7 @@ def f32(values):
 
 
 def close(actual, expected):
-    assert_allclose(actual, expected, rtol=1e-6, atol=1e-6)
+    assert_same_change(actual, expected, tolerance=1e-6)
 
 
 @every_front
@@ -274,7 +275,7 @@ def test_repeated_rows_are_summed_first_row_wise(front):
     run = front(so.RowWiseAdagrad(0.1), [table], sparse=True)
     run.step([so.SparseRows(np.array([1, 1]), f32([[1, 2], [2, 2]]))])
     close(run.state(0, "sum").ravel(), [0, 12.5, 0])
-    close(table, [[0, 0], [-0.084853, -0.113137], [0, 0]])
+    close(table, np.array([[0, 0], [-0.3, -0.4], [0, 0]]) / (12.5**0.5 + 1e-5))
 
 
 @every_front
@@ -362,7 +363,7 @@ def test_a_schedule_builds_nothing_and_takes_effect(front):
         if step == 0:
             builds = launch.build.cache_info()
     assert launch.build.cache_info() == builds
-    assert_allclose(w, theirs, atol=2e-6)
+    assert_same_change(w, theirs, before=1, steps=10)
 
 
 FORKING = """

@@ -14,7 +14,7 @@ import symopt as so
 from symopt.graph.storage import ROUNDINGS, STATE_DTYPES
 from tests.optimizers.table import TABLE
 from tests.random_graphs import SHAPES
-from tests.reference import assert_same_state, random_feeds, state_of
+from tests.reference import ExpectedStep, random_feeds, results_of, state_of
 from tests.runtime.test_feeds import misaligned
 
 LAYOUTS = [
@@ -70,18 +70,18 @@ class Sequence:
             for name, array in self.params.items()
         ]
         reference = so.Runtime(graph, "numpy")
-        expected = reference.compile(self.optimizer.make_multiple(weights, grads, graph))
+        evaluated = reference.compile(self.optimizer.make_multiple(weights, grads, graph))
         for name in graph.variables.keys() & self.values.keys():
             reference.write(name, self.values[name])
         feeds = random_feeds(graph, self.rng)
         # A table's first gradient is given, since that is how `bind` learns that it is sparse.
         known = [g for w, g in zip(weights, grads, strict=True) if f"{w.name}/seen" in self.values]
         feeds |= {grad: None for grad in known if self.random.random() < 0.15}
-        expected.execute(feeds)
+        expected = ExpectedStep(evaluated, feeds)
         self.stepper.step(dict(zip(self.params, map(self._laid_out, feeds.values()), strict=True)))
 
         in_order = all(array.flags.c_contiguous for array in self.params.values())
-        assert_same_state(self.stepper, reference, same_noise=in_order)
+        expected.assert_matches(results_of(self.stepper, graph), same_noise=in_order)
         self.values |= {name: self.stepper.read(name) for name in graph.variables}
         for name, array in self.params.items():
             assert array.tobytes() == self.values[name].tobytes(), name

@@ -132,11 +132,7 @@ def test_one_norm_spans_two_dtypes_and_shares_a_term(schedule):
     norm = so.norm([g, h])
     outputs = [so.norm(g), so.sum([g * g, g * g]), so.sum([g * g, w])]
     updates = [graph.update(w, w - g / norm), graph.update(v, v - h / norm)]
-
-    def close(actual, expected, what):
-        np.testing.assert_allclose(actual, expected, 1e-5, 1e-6, err_msg=what)
-
-    assert_matches_evaluator(graph, updates, outputs, close=close, **schedule)
+    assert_matches_evaluator(graph, updates, outputs, **schedule)
 
 
 @pytest.mark.parametrize("options", [{}, {"unlisted": "zero"}, {"duplicates": "sequential"}])

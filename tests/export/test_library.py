@@ -9,9 +9,9 @@ import symopt as so
 from symopt.graph.node import elementwise
 from symopt.graph.operations import OPERATIONS
 from symopt.graph.settings import Setting
+from tests.closeness import assert_same_change
 from tests.codegen.examples import EXAMPLES, optimized
 from tests.export.native import Feed, Native, Refusal
-from tests.reference import assert_close
 
 # More tensors than a kernel takes buffers, on both sides of the size that travels with the tables.
 SHAPES = [(2100 + k,) for k in range(30)] + [(3,), (0, 2), ()]
@@ -273,4 +273,6 @@ def test_every_operation_means_in_c_what_it_does_in_the_evaluator(built, queue):
             native.call("set", setting.name, value)
         native.step([])
         for position, expected in enumerate(evaluator.execute()):
-            assert_close(native.output(position), expected, f"{outputs[position].op}{values}")
+            actual, what = native.output(position), f"{outputs[position].op}{values}"
+            assert actual.dtype == expected.dtype, what
+            assert_same_change(actual, expected, what=what)

@@ -3,6 +3,7 @@
 import numpy as np
 
 import symopt as so
+from tests.closeness import assert_same_change
 
 
 class Trainer:
@@ -62,5 +63,7 @@ def _array(value):
 
 
 def assert_near(actual, expected, tolerance=1e-12, what=""):
+    """For values of which none is NaN. Weights that barely move need `assert_same_change`."""
     actual = np.asarray(actual, np.float64)
-    np.testing.assert_allclose(actual, expected, tolerance, tolerance, False, what)
+    assert not np.isnan(actual).any(), what
+    assert_same_change(actual, expected, what=what, tolerance=tolerance)

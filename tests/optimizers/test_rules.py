@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import symopt as so
+from tests.closeness import assert_same_change
 from tests.optimizers.driver import Many, Trainer, assert_near
 from tests.optimizers.table import RULES, TABLE, with_defaults
 
@@ -27,14 +28,14 @@ def expected_weights(name, initial, grads):
 
 @pytest.fixture(scope="module")
 def runs(backend):
-    """The weights after each step, and every variable after zero gradients on zero state."""
+    """Every variable after each step, and after zero gradients on zero state."""
     initial, grads = problem(np.float32, 20)
     many = Many({name: case.make() for name, case in TABLE.items()}, initial, backend)
     start = {name: many[name] for name in many.graph.variables}
     history = []
     for grad in grads:
         many.step(grad)
-        history.append({name: many[name] for name in TABLE})
+        history.append({name: many[name] for name in start})
     for name, value in start.items():
         many.runtime.write(name, value * 0 if name in TABLE else value)
     for _ in range(3):
@@ -44,8 +45,14 @@ def runs(backend):
 
 @pytest.mark.parametrize("name", TABLE)
 def test_float32_follows_the_reference(runs, name):
-    expected = expected_weights(name, *problem(np.float32, 20))
-    assert_near([weights[name] for weights in runs[0]], expected, 1e-5)
+    initial, grads = problem(np.float32, 20)
+    reference = TABLE[name].reference(initial)
+    for steps, (grad, values) in enumerate(zip(grads, runs[0], strict=True), 1):
+        assert_same_change(values[name], reference.step(grad), initial, name, steps=steps)
+        ours = {key.split("/")[-1]: v for key, v in values.items() if key.startswith(f"{name}/")}
+        for slot, expected in reference.state.items() if TABLE[name].torch else ():
+            if np.ndim(expected):
+                assert_same_change(ours[slot], expected, what=slot, steps=steps)
 
 
 def test_zero_gradients_on_zero_state_leave_zero_weights(runs):
@@ -60,7 +67,7 @@ def test_float64_follows_the_reference_for_many_steps(name):
     trainer = Trainer(TABLE[name].make(), {"w": initial})
     for grad, expected in zip(grads, expected_weights(name, initial, grads), strict=True):
         trainer.step(w=grad)
-        assert_near(trainer["w"], expected, 1e-11)
+        assert_same_change(trainer["w"], expected, initial, tolerance=1e-11)
 
 
 def test_the_table_has_every_rule_and_tells_them_apart():
@@ -158,7 +165,7 @@ def test_each_weight_counts_its_own_steps():
     trainer = Trainer(so.Adam(0.1), {"a": [0], "b": [0]})
     for b in (None, None, [1]):
         trainer.step(a=[1], b=b)
-    assert_near([trainer["a"], trainer["b"]], [[-0.3], [-0.1]], 1e-8)
+    assert_near([trainer["a"], trainer["b"]], np.array([[-0.3], [-0.1]]) / (1 + 1e-8))
     assert (trainer["a/adam/step"], trainer["b/adam/step"]) == (3, 1)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import symopt as so
+from tests.closeness import assert_same_change
 from tests.optimizers.driver import Many, Trainer, assert_near
 from tests.optimizers.table import TABLE, on_devices
 
@@ -71,7 +72,8 @@ def test_rules_follow_their_references(backend, mode):
                 one_after_another(reference, indices, values)
             else:
                 reference.step(*((dense,) if mode == "zero" else (dense[listed], listed)))
-            assert_near(many[name], reference.weight, 1e-5, f"{name} at step {step}")
+            what = f"{name} at step {step}"
+            assert_same_change(many[name], reference.weight, initial, what, steps=step + 1)
     if mode != "zero":
         assert all((many[name][-1] == initial[-1]).all() for name in names)
 
@@ -94,7 +96,7 @@ def test_repeats_are_summed_before_the_rule():
     assert_near([plain["w"], plain["w/adagrad/sum"]], [[[0], [-0.1]], [[0], [9]]], 1e-9)
     by_row = Trainer(so.RowWiseAdagrad(0.1), {"w": np.zeros((2, 2))}, sparse="w")
     by_row.step(w=rows(1, 1, values=[[1, 2], [2, 2]]))
-    assert_near(by_row["w"], [[0, 0], [-0.084853, -0.113137]], 1e-6)
+    assert_near(by_row["w"], np.array([[0, 0], [-0.3, -0.4]]) / (12.5**0.5 + 1e-5))
     assert_near(by_row["w/rowwiseadagrad/sum"], [[0], [12.5]])
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import symopt as so
-from tests.reference import assert_close, random_feeds, state_of
+from tests.reference import assert_steps_match, random_feeds, state_of
 from tests.steps import adam_step, ones
 
 
@@ -15,17 +15,11 @@ def adam_graph(shapes):
 
 @pytest.mark.parametrize("cap", [1 << 10, 1 << 13])
 def test_state_spans_many_buffers_under_a_small_cap(schedule, cap):
-    reference, expected, updates = adam_graph([7, 250, 1, 200, 0, 33] * 8)
+    reference, _, updates = adam_graph([7, 250, 1, 200, 0, 33] * 8)
     runtime, rng = so.Runtime(reference.graph, **schedule), np.random.default_rng(0)
     runtime.device.memory.largest = cap
-    step = runtime.compile(updates)
-    for _ in range(2):
-        feeds = random_feeds(runtime.graph, rng)
-        step.execute(feeds)
-        expected.execute(feeds)
+    assert_steps_match(runtime, updates, [], [random_feeds(runtime.graph, rng) for _ in range(2)])
     assert len({id(block.buffer) for block in runtime.store.blocks.values()}) > 47000 / cap
-    for name in runtime.graph.variables:
-        assert_close(runtime.read(name), reference.read(name), name)
 
 
 def test_a_tensor_larger_than_the_cap_is_whole(schedule):

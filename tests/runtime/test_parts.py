@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import symopt as so
-from tests.reference import assert_close, random_feeds
+from tests.reference import assert_steps_match, random_feeds
 
 LARGEST = 1 << 18
 
@@ -22,16 +22,6 @@ def small_device(schedule):
     return make
 
 
-def check(runtime, updates, feeds):
-    reference = so.Runtime(runtime.graph, "numpy")
-    step, expected = runtime.compile(updates), reference.compile(updates)
-    for fed in feeds:
-        step.execute(fed)
-        expected.execute(fed)
-    for name in runtime.graph.variables:
-        assert_close(runtime.read(name), reference.read(name), name)
-
-
 def test_dense_and_sparse_tables_span_buffers(small_device):
     graph, rng = so.Graph(), np.random.default_rng(0)
     dense, table = (graph.variable(rng.standard_normal((n, 3), "f")) for n in (50_001, 140_000))
@@ -42,7 +32,7 @@ def test_dense_and_sparse_tables_span_buffers(small_device):
     for fed in feeds:
         rows = fed[grads[1]]
         fed[grads[1]] = so.SparseRows(rows.indices[:3000], rows.values[:3000])
-    check(small_device(graph), updates, feeds)
+    assert_steps_match(small_device(graph), updates, [], feeds)
 
 
 def test_lookups_and_eight_bit_state_span_buffers(small_device):
@@ -52,7 +42,7 @@ def test_lookups_and_eight_bit_state_span_buffers(small_device):
     loss = so.sum(table[left] * table[right])
     updates = so.SGD(1, momentum=0.5, state_dtype="8bit").minimize(loss)
     feeds = [{left: rng.integers(0, 20_000, 500), right: rng.integers(0, 20_000, 500)}] * 2
-    check(small_device(graph), updates, feeds)
+    assert_steps_match(small_device(graph), updates, [], feeds)
 
 
 def test_a_product_of_such_a_tensor_is_refused(small_device):

@@ -9,6 +9,7 @@ import pytest
 
 import symopt as so
 from symopt.symbolic.equations import Equations
+from tests.closeness import assert_same_change
 from tests.optimizers.table import TABLE
 
 FUNCTIONS = {
@@ -45,7 +46,7 @@ def test_the_printed_equations_compute_the_reference(name):
     for _ in range(8):
         values["g"] = rng.standard_normal((2, 3))
         values |= run_text(text, values)
-        np.testing.assert_allclose(values["w"], reference.step(values["g"]), 1e-11, 1e-11)
+        assert_same_change(values["w"], reference.step(values["g"]), initial, tolerance=1e-11)
 
 
 def test_text_and_latex_of_a_rule():

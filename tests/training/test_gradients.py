@@ -10,6 +10,7 @@ from torch.nn import functional
 import symopt as so
 from symopt.graph.node import elementwise
 from symopt.graph.operations import OPERATIONS
+from tests.closeness import assert_same_change
 
 UNARY = {
     "relu": torch.relu,
@@ -65,8 +66,7 @@ class Twins:
         wanted = [expected, *torch.autograd.grad(expected, tensors)]
         step = so.Runtime(self.graph, **backend).compile([], [loss, *so.grad(loss, nodes)])
         for position, actual in enumerate(step.execute(self.feeds)):
-            desired = wanted[position].detach().numpy()
-            np.testing.assert_allclose(actual, desired, 1e-9, 1e-10, err_msg=f"output {position}")
+            assert_same_change(actual, wanted[position], what=f"output {position}", tolerance=1e-10)
 
 
 def test_every_elementwise_operation_has_torchs_gradient():

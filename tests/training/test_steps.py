@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import symopt as so
 from symopt.runtime.launch import build
+from tests.closeness import assert_same_change
 from tests.reference import assert_each_step_matches_evaluator, assert_matches_evaluator
 
 
@@ -46,6 +47,7 @@ def test_an_mlp_trains_as_in_torch_at_every_batch_size(backend):
         hidden = torch.relu(torch.tensor(x) @ params["w0"] + params["b0"])
         return hidden @ params["w1"] + params["b1"]
 
+    initial = {name: runtime.read(name) for name in params}
     builds = build.cache_info().misses
     for size in (32, 1, 129, 7, 300, 32):
         fed = batch(size, widths)
@@ -55,9 +57,8 @@ def test_an_mlp_trains_as_in_torch_at_every_batch_size(backend):
         theirs.step()
         assert train.execute(fed)[0] == pytest.approx(expected.item(), rel=1e-5)
         (scores,) = predict.execute({"x": fed["x"][:5]})
-        np.testing.assert_allclose(scores, forward(fed["x"][:5]).detach(), 1e-4, 1e-5)
-    for name, param in params.items():
-        np.testing.assert_allclose(runtime.read(name), param.detach(), 1e-4, 1e-6, err_msg=name)
+        assert_same_change(scores, forward(fed["x"][:5]))
+    assert_same_change({name: runtime.read(name) for name in params}, params, initial, steps=6)
     assert build.cache_info().misses == builds
 
 
@@ -70,12 +71,7 @@ def test_a_recipe_with_a_norm_an_average_and_absent_inputs(schedule):
     outputs = [loss]
     updates = opt.minimize(loss)
 
-    def close(actual, expected, what):
-        assert (actual is None) == (expected is None), what
-        if expected is not None:
-            np.testing.assert_allclose(actual, expected, 1e-9, 1e-12, err_msg=what)
-
-    assert_matches_evaluator(graph, updates, outputs, feeds=feeds, close=close, **schedule)
+    assert_matches_evaluator(graph, updates, outputs, feeds=feeds, **schedule)
 
 
 @pytest.mark.parametrize(
