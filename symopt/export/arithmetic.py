@@ -9,7 +9,7 @@ from symopt.export.hypers import closed_bounds
 from symopt.export.text import real, string
 from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Node, reachable
 from symopt.graph.operations import OPERATIONS
-from symopt.optimizers.scope import Within
+from symopt.optimizers.hypers import Within
 
 # The member of `symopt_value` that holds each dtype.
 MEMBERS = {FLOAT64: "f64", FLOAT32: "f32", INT64: "i64", INT32: "i32", BOOL: "flag"}

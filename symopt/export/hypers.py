@@ -9,7 +9,8 @@ from symopt.graph.graph import Graph
 from symopt.graph.settings import Cell, Setting
 from symopt.graph.step import Step
 from symopt.optimizers.declarations import ANY, Hyper, Interval
-from symopt.optimizers.scope import Equals, Scope, without_numbers
+from symopt.optimizers.hypers import Equals, without_numbers
+from symopt.optimizers.scope import Scope
 
 
 @dataclass(frozen=True)

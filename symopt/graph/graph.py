@@ -72,6 +72,7 @@ class Graph:
         # Run before compiling, for what can be judged only on the finished graph.
         self.checks: dict[Hashable, Callable[[], None]] = {}
         self.optimizers: dict[Any, None] = {}  # those that have built updates here
+        self.scope: Any = None  # that of the optimizer which is building updates at present
         self.spreads: dict[Node, Spread] = {}
         self._snapshots = Snapshots()
         self._stages: dict[tuple[str, str], Owner] = {}

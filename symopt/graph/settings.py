@@ -1,10 +1,16 @@
 """Values that users change between steps, and what a graph assumed about them."""
 
 import itertools
+import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 _revisions = itertools.count(1)
+
+
+def now() -> int:
+    """A number that is greater at each call."""
+    return next(_revisions)
 
 
 class Setting:
@@ -19,6 +25,16 @@ class Setting:
         self.name = name
         self.value = value
         self.views: dict[Callable[[Any], object], None] = {}  # what graphs were built on
+        self._reads: dict[int, int] = {}  # when each thread last called `read`
+
+    def read(self) -> Any:
+        """The value, for code that may build it into a graph as a constant."""
+        self._reads[threading.get_ident()] = now()
+        return self.value
+
+    def was_read_since(self, moment: int) -> bool:
+        """By this thread: one that only logs the value builds nothing."""
+        return self._reads.get(threading.get_ident(), 0) > moment
 
     def assign(self, value: Any) -> None:
         previous = self.value
@@ -27,11 +43,14 @@ class Setting:
         self.value = value
         for view in self.views:
             if view(previous) != view(value):
-                Setting.structure_revision = next(_revisions)
-        Setting.revision = next(_revisions)
+                Setting.structure_revision = now()
+        Setting.revision = now()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"views": {}}  # no graph was built on a copy
+        return {"name": self.name, "value": self.value}  # no graph was built on a copy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, views={}, _reads={})
 
 
 class Cell(NamedTuple):

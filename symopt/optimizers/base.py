@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,17 +9,18 @@ from symopt.errors import GraphError, SettingError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.graph.storage import ROUNDINGS, STATE_DTYPES
-from symopt.optimizers.component import Component
+from symopt.optimizers.config import prepare_config, write_config
 from symopt.optimizers.declarations import DTypeOption, Hyper, Option, tensor_name
-from symopt.optimizers.groups import Group, Groups, Weights
+from symopt.optimizers.groups import Grouped
+from symopt.optimizers.hypers import Hypers
 from symopt.optimizers.pipeline import build_updates
-from symopt.optimizers.scope import Hypers, Scope, active_scope
-
-if TYPE_CHECKING:
-    from symopt.symbolic.equations import Equations
-
+from symopt.optimizers.scope import Scope
+from symopt.symbolic.autodiff import grad, trainable
+from symopt.symbolic.equations import Equations
 
 Variables = Node | str | Iterable[Node | str]
+
+_ENTRY_POINTS = {"make": "_enter_make", "make_multiple": "_enter_make_multiple"}
 
 
 class Updates(list[Node]):
@@ -55,33 +55,7 @@ def require_optimizer(label: str, value: object) -> None:
     raise SettingError(f"{label} must be an optimizer such as so.Adam(), but is {given}.")
 
 
-def _in_pipeline(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    """A call from outside runs the whole pipeline, whose own call then reaches `method`."""
-
-    def is_inside(optimizer: Optimizer) -> bool:
-        scope = active_scope.get()
-        return scope is not None and scope.optimizer is optimizer
-
-    def build(optimizer: Optimizer, weights: Any, grads: Any, graph: Graph) -> list[Node]:
-        updates = optimizer._build(weights, grads, graph)
-        graph.optimizers[optimizer] = None
-        return updates
-
-    def make(self: Optimizer, weight: Node, grad: Node, graph: Graph) -> Any:
-        if is_inside(self):
-            return method(self, weight, grad, graph)
-        return build(self, [weight], [grad], graph)[0]
-
-    def make_multiple(self: Optimizer, weights: Any, grads: Any, graph: Graph) -> Any:
-        if is_inside(self):
-            return method(self, weights, grads, graph)
-        return build(self, weights, grads, graph)
-
-    wrappers: dict[str, Callable[..., Any]] = {"make": make, "make_multiple": make_multiple}
-    return functools.wraps(method)(wrappers[name])
-
-
-class Optimizer(Component):
+class Optimizer(Grouped):
     """Subclass it, declare `Hyper` and `Option` attributes, and implement `make`.
 
     Every optimizer also takes `maximize`, which negates gradients before anything else sees them,
@@ -101,7 +75,13 @@ class Optimizer(Component):
         super().__init_subclass__()
         if "make_multiple" in vars(cls) and "joint" not in vars(cls):
             cls.joint = True
-        _wrap_methods(cls)
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name):
+            # Callers of `opt.make` get the pipeline. The class keeps the rule as it was written,
+            # which is what the pipeline, `super().make` and `Adam.make(self, ...)` call.
+            return object.__getattribute__(self, _ENTRY_POINTS.get(name, name))
 
     def _check_positional(self, args: tuple[Any, ...]) -> None:
         if args and _holds_tensors(args[0]):  # as torch.optim's classes are called
@@ -125,16 +105,32 @@ class Optimizer(Component):
         """`make` for many weights. Override it for a rule in which tensors interact."""
         return [self.make(weight, grad, graph) for weight, grad in zip(weights, grads, strict=True)]
 
+    def _enter_make(self, weight: Node, grad: Node, graph: Graph) -> Node:
+        if self._is_building(graph):
+            return type(self).make(self, weight, grad, graph)
+        return self._enter_make_multiple([weight], [grad], graph)[0]
+
+    def _enter_make_multiple(
+        self, weights: Sequence[Node], grads: Sequence[Node], graph: Graph
+    ) -> list[Node]:
+        if self._is_building(graph):
+            return type(self).make_multiple(self, weights, grads, graph)
+        updates = self._build(weights, grads, graph)
+        graph.optimizers[self] = None
+        return updates
+
+    def _is_building(self, graph: Graph) -> bool:
+        scope = getattr(graph, "scope", None)  # the pipeline refuses what is no graph
+        return scope is not None and scope.optimizer is self
+
     def minimize(
         self, loss: Node, variables: Variables | None = None, exclude: Variables = ()
     ) -> Updates:
-        """Add the gradients of the scalar `loss` to its graph, and the updates that follow them.
+        """Add the gradients of the scalar `loss` to its graph, and the updates that use them.
 
         `variables` are those to train, by default all that `loss` has a gradient by, and `exclude`
         those to leave out. Both take nodes or names.
         """
-        from symopt.symbolic.autodiff import grad, trainable
-
         reached, graph = trainable(loss), loss.graph
         chosen = reached if variables is None else _looked_up(variables, graph)
         left_out = set(_looked_up(exclude, graph))
@@ -145,26 +141,10 @@ class Optimizer(Component):
         return Updates(self.make_multiple(weights, grads, graph), zip(weights, grads, strict=True))
 
     def _build(self, weights: Iterable[Node], grads: Iterable[Node], graph: Graph) -> list[Node]:
-        return build_updates(self, weights, grads, graph)
+        return build_updates(self, self.make_multiple, weights, grads, graph)
 
     def hyper(self, weight: Node | None, graph: Graph) -> Hypers:
         return Scope.of(self, graph).hypers(self, weight)
-
-    @functools.cached_property
-    def groups(self) -> Groups:
-        """What `configure` has returned, oldest first. `del groups[i]` removes one."""
-        return Groups(self)
-
-    def configure(self, weights: Weights, /, **values: Any) -> Group:
-        """Give some weights values of their own. Later calls take precedence.
-
-        Each is a node, a name, or a position in the list that `so.bind` was given.
-        `values` are the optimizer's hyperparameters and options, and `lr_mult`, `decay_mult`,
-        `frozen`, `regularizer`, `constraint` and `transforms`.
-        """
-        group = Group(self.groups, weights)
-        group.set(**values)
-        return self.groups.add(group)
 
     def global_step(self, graph: Graph) -> Node:
         """The variable that counts the steps taken, and that schedules read."""
@@ -172,14 +152,10 @@ class Optimizer(Component):
 
     def config(self) -> dict[str, Any]:
         """Every current setting and group, as JSON data that `so.create` accepts."""
-        from symopt.optimizers.config import write_config
-
         return write_config(self)
 
     def prepare_config(self, config: Mapping[str, Any]) -> Callable[[], None]:
         """Check that `config` fits, and return a function that loads it and cannot fail."""
-        from symopt.optimizers.config import prepare_config
-
         return prepare_config(self, config)
 
     def load_config(self, config: Mapping[str, Any]) -> None:
@@ -188,8 +164,6 @@ class Optimizer(Component):
 
     def equations(self) -> Equations:
         """The update of a weight in no group: text when printed, LaTeX in a notebook."""
-        from symopt.symbolic.equations import Equations
-
         graph = Graph()
         weight, grad = graph.zeros((2, 3), name="<weight>"), graph.input((2, 3), name="<grad>")
         self._add_named_tensors(weight, graph)
@@ -202,13 +176,3 @@ class Optimizer(Component):
 
     def _repr_latex_(self) -> str:
         return self.equations()._repr_latex_()
-
-
-def _wrap_methods(cls: type[Optimizer]) -> None:
-    for name in ("make", "make_multiple"):
-        method = getattr(cls, name)
-        if name in vars(cls) or not hasattr(method, "__wrapped__"):  # or it comes from a mixin
-            setattr(cls, name, _in_pipeline(name, method))
-
-
-_wrap_methods(Optimizer)

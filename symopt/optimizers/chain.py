@@ -8,17 +8,16 @@ from symopt.errors import SettingError, near_matches
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.optimizers.base import Optimizer
-from symopt.optimizers.component import Component
+from symopt.optimizers.component import Component, Composite
 from symopt.optimizers.groups import Groups
+from symopt.optimizers.hypers import Hypers
 from symopt.optimizers.pipeline import build_updates
-from symopt.optimizers.scope import Hypers
-from symopt.optimizers.transform import Transform, WeightTransform
+from symopt.optimizers.stages import Transform, WeightTransform
 
 
-class Chain(Optimizer):
+class Chain(Optimizer, Composite):
     """An attribute is the optimizer's, or else that of the one other stage that has it."""
 
-    stages: tuple[Component, ...]
     optimizer: Optimizer
 
     def __init__(self, *stages: Component) -> None:
@@ -42,7 +41,8 @@ class Chain(Optimizer):
     def _build(self, weights: Iterable[Node], grads: Iterable[Node], graph: Graph) -> list[Node]:
         before = [stage for stage in self.stages if isinstance(stage, Transform)]
         after = [stage for stage in self.stages if isinstance(stage, WeightTransform)]
-        return build_updates(self.optimizer, weights, grads, graph, before, after)
+        core = self.optimizer
+        return build_updates(core, core.make_multiple, weights, grads, graph, before, after)
 
     def _add_named_tensors(self, weight: Node, graph: Graph) -> None:
         self.optimizer._add_named_tensors(weight, graph)

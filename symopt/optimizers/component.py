@@ -1,4 +1,4 @@
-"""What optimizers and transforms share: named, checked values that a graph can follow."""
+"""What optimizers and transforms share: named, checked values that a graph can read."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
 from symopt.optimizers.declarations import REQUIRED, Declaration
-from symopt.optimizers.scope import Hypers, active_scope
+from symopt.optimizers.hypers import Hypers
 
 # Attributes of instances, and the keys that configs use for themselves.
 _RESERVED = ("settings", "groups", "type", "definition", "shared", "weights")
@@ -77,15 +77,15 @@ class Component:
 
     @property
     def stage(self) -> str:
-        """The middle part of the names of its state: `weight/stage/slot`."""
+        """The middle part of the names of its state: `weight/stage/name`."""
         return type(self).__name__.lower()
 
     def hyper(self, weight: Node | None, graph: Graph) -> Hypers:
         """This weight's hyperparameters as scalar nodes, and its options as plain values."""
-        scope = active_scope.get()
-        if scope is None or scope.graph is not graph:
+        if graph.scope is None:
             raise GraphError(f"{type(self).__name__} acts only as a stage of so.chain.")
-        return scope.hypers(self, weight)
+        hypers: Hypers = graph.scope.hypers(self, weight)
+        return hypers
 
     def declaration(self, name: str) -> Declaration:
         if name not in self.declared:
@@ -95,10 +95,7 @@ class Component:
 
     def get(self, name: str) -> Any:
         self.declaration(name)
-        scope = active_scope.get()
-        if scope is not None:
-            scope.pin(self, name)
-        return self.settings[name].value
+        return self.settings[name].read()
 
     def set(self, /, **values: Any) -> None:
         """Assign several values at once, or none if one of them is refused."""
@@ -151,3 +148,9 @@ class Component:
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={value!r}" for name, value in self.values().items())
         return f"{type(self).__name__}({values})"
+
+
+class Composite(Component):
+    """Made of other components, which its constructor takes in order. It has no values itself."""
+
+    stages: tuple[Component, ...]

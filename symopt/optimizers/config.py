@@ -8,12 +8,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from symopt.errors import SettingError, SymoptError, near_matches
-from symopt.optimizers.base import Optimizer
-from symopt.optimizers.chain import Chain
-from symopt.optimizers.component import Component
-from symopt.optimizers.groups import Group
-from symopt.optimizers.rule import State
+from symopt.optimizers.component import Component, Composite
+from symopt.optimizers.groups import Group, Grouped
 from symopt.optimizers.schedules import Schedule, is_sympy
+from symopt.optimizers.symbols import State
 
 _T = TypeVar("_T")
 _NOTHING: Any = object()
@@ -33,9 +31,9 @@ def create(config: str | Mapping[str, Any], /, **values: Any) -> Any:
         except TypeError as error:
             raise SettingError(str(error)) from None
     _check_size(config)
-    if _class_of(config) is Chain:
+    if issubclass(_class_of(config), Composite):
         stages = [
-            {**stage, **values} if issubclass(_class_of(stage), Optimizer) else stage
+            {**stage, **values} if issubclass(_class_of(stage), Grouped) else stage
             for stage in _list("'stages'", config.get("stages"))
         ]
         values = {"stages": stages}
@@ -55,7 +53,7 @@ def write_config(component: Component) -> dict[str, Any]:
     return config
 
 
-def prepare_config(optimizer: Optimizer, config: Mapping[str, Any]) -> Callable[[], None]:
+def prepare_config(optimizer: Grouped, config: Mapping[str, Any]) -> Callable[[], None]:
     _check_size(config)
     reader = _Reader()
     reader.load(optimizer, config)
@@ -95,7 +93,8 @@ def _subclasses(base: type[_T]) -> Iterator[type[_T]]:
 
 
 def _is_usable(cls: type) -> bool:
-    return cls.__module__ not in [f"symopt.optimizers.{m}" for m in ("base", "groups", "transform")]
+    bases = ("base", "component", "groups", "stages")
+    return cls.__module__ not in [f"symopt.optimizers.{module}" for module in bases]
 
 
 def bare_name(name: object) -> str:
@@ -126,12 +125,12 @@ class _Writer:
 
     def component(self, component: Component) -> dict[str, Any]:
         self.uses[component] += 1
-        if isinstance(component, Chain):
+        if isinstance(component, Composite):
             return {"type": "Chain", "stages": self.value(component.stages)}
         config = {"type": type(component).__name__, **self.values(component.values())}
         if definition := component.definition():
             config["definition"] = self.values(definition)
-        if isinstance(component, Optimizer) and component.groups:
+        if isinstance(component, Grouped) and component.groups:
             config["groups"] = [
                 {"weights": list(group.weights), **self.values(group.values())}
                 for group in component.groups
@@ -190,8 +189,8 @@ class _Reader:
         return component
 
     def _new(self, cls: type[Component], config: Mapping[str, Any]) -> Component:
-        if cls is Chain:
-            return Chain(*self.value("stages", self._stages(config), _NOTHING))
+        if issubclass(cls, Composite):
+            return cls(*self.value("stages", self._stages(config), _NOTHING))
         values = self.values(_settings(config), {})
         definition = self.values(config.get("definition", {}), {})
         try:
@@ -211,7 +210,7 @@ class _Reader:
         name = type(component).__name__
         if bare_name(_class_of(config).__name__) != bare_name(name):
             raise SettingError(f"The config is for {config['type']}, not for {name}.")
-        if isinstance(component, Chain):
+        if isinstance(component, Composite):
             stages = self._stages(config)
             if len(stages) != len(component.stages):
                 raise SettingError(
@@ -240,7 +239,7 @@ class _Reader:
 
     def _load_groups(self, optimizer: Component, config: Mapping[str, Any]) -> None:
         saved = _list("'groups'", config.get("groups", []))
-        if not isinstance(optimizer, Optimizer):
+        if not isinstance(optimizer, Grouped):
             if saved:
                 raise SettingError(f"{type(optimizer).__name__} is no optimizer: it has no groups.")
             return

@@ -11,7 +11,7 @@ from symopt.graph.node import Node
 from symopt.graph.settings import Setting
 from symopt.optimizers.component import Component
 from symopt.optimizers.declarations import NON_NEGATIVE, Declaration, Hyper, Option, tensor_name
-from symopt.optimizers.transform import Constraint, Regularizer, Transform
+from symopt.optimizers.stages import Constraint, Regularizer, Transform
 
 Weights = Node | str | int | Iterable[Node | str | int]
 
@@ -170,3 +170,23 @@ class Group:
     def __repr__(self) -> str:
         values = "".join(f", {name}={value!r}" for name, value in self.values().items())
         return f"Group({list(self.weights)}{values})"
+
+
+class Grouped(Component):
+    """A component whose values may differ from weight to weight: an optimizer."""
+
+    @cached_property
+    def groups(self) -> Groups:
+        """What `configure` has returned, oldest first. `del groups[i]` removes one."""
+        return Groups(self)
+
+    def configure(self, weights: Weights, /, **values: Any) -> Group:
+        """Give some weights values of their own. Later calls take precedence.
+
+        Each is a node, a name, or a position in the list that `so.bind` was given.
+        `values` are the optimizer's hyperparameters and options, and `lr_mult`, `decay_mult`,
+        `frozen`, `regularizer`, `constraint` and `transforms`.
+        """
+        group = Group(self.groups, weights)
+        group.set(**values)
+        return self.groups.add(group)

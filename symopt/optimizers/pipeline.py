@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import graphlib
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from symopt.errors import GraphError
 from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, Node, all_of, as_node, cast, is_flag, unwrap
 from symopt.graph.storage import Storage
-from symopt.optimizers.scope import Hypers, Scope, active_scope
-from symopt.optimizers.transform import Constraint, Regularizer, Transform, WeightTransform
+from symopt.optimizers.groups import Grouped
+from symopt.optimizers.hypers import Hypers
+from symopt.optimizers.scope import Scope
+from symopt.optimizers.stages import Constraint, Regularizer, Transform, WeightTransform
 
-if TYPE_CHECKING:
-    from symopt.optimizers.base import Optimizer
+MakeMultiple = Callable[[Sequence[Node], Sequence[Node], Graph], list[Node]]
 
 _INHERITED: Any = object()
 
 
 def build_updates(
-    optimizer: Optimizer,
+    optimizer: Grouped,
+    rule: MakeMultiple,
     weights: Iterable[Node],
     grads: Iterable[Node],
     graph: Graph,
@@ -30,35 +32,32 @@ def build_updates(
 ) -> list[Node]:
     scope = Scope.of(optimizer, graph)
     pairs = _checked_pairs(weights, grads, graph)
-    token = active_scope.set(scope)
-    try:
-        hypers = {weight: scope.hypers(optimizer, weight) for weight in pairs}
-        stored = {
-            weight: _stored(weight, grad, hypers[weight])
-            for weight, grad in pairs.items()
-            if not hypers[weight].configured("frozen", False)
-        }
-        live = {seen: _prepare(w, pairs[w], hypers[w]) for w, seen in stored.items()}
-        users = _transform_users({seen: hypers[w] for w, seen in stored.items()}, before)
-        _refuse_split(scope, live, [optimizer, *users])
+    hypers = {weight: scope.hypers(optimizer, weight) for weight in pairs}
+    stored = {
+        weight: _stored(weight, grad, hypers[weight])
+        for weight, grad in pairs.items()
+        if not hypers[weight].configured("frozen", False)
+    }
+    live = {seen: _prepare(w, pairs[w], hypers[w]) for w, seen in stored.items()}
+    users = _transform_users({seen: hypers[w] for w, seen in stored.items()}, before)
+    _refuse_split(scope, live, [optimizer, *users])
+    with scope.building([*users, optimizer, *after]):
         flags = _transform(live, users, graph)
-        updates = _apply_rule(optimizer, live, graph)
+        updates = _apply_rule(optimizer, rule, live, graph)
         for stage in after:
             updates = {weight: stage.follow(new, graph) for weight, new in updates.items()}
-        step = scope.global_step()
-        advance = [graph.update(step, step + 1, where=all_of(graph, flags) if flags else None)]
-        return [
-            graph.carry(updates[stored[w]] if w in stored else graph.update(w, w), advance)
-            for w in pairs
-        ]
-    finally:
-        active_scope.reset(token)
+    step = scope.global_step()
+    advance = [graph.update(step, step + 1, where=all_of(graph, flags) if flags else None)]
+    return [
+        graph.carry(updates[stored[w]] if w in stored else graph.update(w, w), advance)
+        for w in pairs
+    ]
 
 
 def _stored(weight: Node, grad: Node, h: Hypers) -> Node:
     """The weight as rules see it. This runs before any stage makes state for it."""
-    listed = any(condition.op == "indexed_rows" for condition in grad.conditions)
-    return weight.graph.store_as(weight, Storage(h.state_dtype, h.rounding, h.seed, listed))
+    sparse = any(condition.op == "indexed_rows" for condition in grad.conditions)
+    return weight.graph.store_as(weight, Storage(h.state_dtype, h.rounding, h.seed, sparse))
 
 
 def _prepare(weight: Node, grad: Node, h: Hypers) -> Node:
@@ -165,10 +164,12 @@ def _transform(
     return tuple(flags)
 
 
-def _apply_rule(optimizer: Optimizer, grads: dict[Node, Node], graph: Graph) -> dict[Node, Node]:
+def _apply_rule(
+    optimizer: Grouped, rule: MakeMultiple, grads: dict[Node, Node], graph: Graph
+) -> dict[Node, Node]:
     if not grads:
         return {}
-    results = optimizer.make_multiple(list(grads), list(grads.values()), graph)
+    results = rule(list(grads), list(grads.values()), graph)
     updates = dict(zip(grads, results, strict=True))
     for weight, new in updates.items():
         if not isinstance(new, Node) or unwrap(new).op != "assign" or new.name != weight.name:

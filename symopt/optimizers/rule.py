@@ -2,34 +2,16 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, get_args
+from dataclasses import replace
+from typing import Any
 
 from symopt.errors import GraphError, SettingError
 from symopt.graph.functions import not_equal, where
-from symopt.graph.graph import Graph, Kind, Per
+from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, Node, cast
 from symopt.optimizers.base import Optimizer
-from symopt.optimizers.symbols import declare_symbols, require_plain_symbol, require_symbol
+from symopt.optimizers.symbols import State, declare_symbols, require_plain_symbol, require_symbol
 from symopt.optimizers.terms import on_rows_of
-
-
-@dataclass(frozen=True)
-class State:
-    """State of a `Rule`. `initial` is a number or an expression; see `Graph.state` for the rest.
-
-    With no `kind`, a running mean is "signed" or "square", and anything else "exact". State
-    that starts from an expression is always "exact".
-    """
-
-    initial: Any = 0.0
-    per: Per = "element"
-    kind: Kind | None = None
-
-    def __post_init__(self) -> None:
-        for name, choices in (("per", get_args(Per)), ("kind", (*get_args(Kind), None))):
-            if getattr(self, name) not in choices:
-                raise SettingError(f"{name} is one of {choices}, not {getattr(self, name)!r}.")
 
 
 class Rule(Optimizer):
@@ -142,12 +124,12 @@ class Rule(Optimizer):
                 first = zip(kept, self._initial[symbol].build(graph, values), strict=True)
                 values[symbol] = [where(not_equal(old, old), new, old) for old, new in first]
 
-        def on_listed_rows(position: int, value: Node) -> Node:
+        def on_gradient_rows(position: int, value: Node) -> Node:
             grad = grads[position]
             return on_rows_of(grad, value) if value.shape[:1] == grad.shape[:1] else value
 
         for target, formula in self._steps:
-            values[target] = formula.build(graph, values, on_listed_rows)
+            values[target] = formula.build(graph, values, on_gradient_rows)
             if target != self._weight and target not in self._state:
                 for weight, value in zip(weights, values[target], strict=True):
                     graph.expose(target.name, value, weight)

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from symopt.errors import SettingError, near_matches
-from symopt.optimizers.adagrad import Adagrad
-from symopt.optimizers.adam import Adam
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.chain import chain
-from symopt.optimizers.constraints import ClipByNorm
-from symopt.optimizers.regularizers import L1, L2
-from symopt.optimizers.rmsprop import RMSprop
-from symopt.optimizers.sgd import SGD, Nesterov
-from symopt.optimizers.transform import Transform
+from symopt.optimizers.rules.adagrad import Adagrad
+from symopt.optimizers.rules.adam import Adam
+from symopt.optimizers.rules.rmsprop import RMSprop
+from symopt.optimizers.rules.sgd import SGD, Nesterov
+from symopt.optimizers.stages import Transform
+from symopt.optimizers.transforms.constraints import ClipByNorm
+from symopt.optimizers.transforms.regularizers import L1, L2
 
 _DEFAULTS = {"rho": 0.95, "beta_1": 0.9, "beta_2": 0.999, "momentum": 0.9, "delta": 1e-8}
 _FIELDS = {

@@ -1,11 +1,31 @@
-"""Checks on the sympy symbols with which users write rules and penalties."""
+"""The sympy symbols with which users write rules and penalties: their roles, and checks."""
 
 from collections.abc import Container, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, get_args
 
 from symopt.errors import SettingError
+from symopt.graph.graph import Kind, Per
 from symopt.optimizers.declarations import NON_NEGATIVE, POSITIVE, Hyper
 from symopt.optimizers.schedules import is_sympy
+
+
+@dataclass(frozen=True)
+class State:
+    """State of a `Rule`. `initial` is a number or an expression; see `Graph.state` for the rest.
+
+    With no `kind`, a running mean is "signed" or "square", and anything else "exact". State
+    that starts from an expression is always "exact".
+    """
+
+    initial: Any = 0.0
+    per: Per = "element"
+    kind: Kind | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("per", get_args(Per)), ("kind", (*get_args(Kind), None))):
+            if getattr(self, name) not in choices:
+                raise SettingError(f"{name} is one of {choices}, not {getattr(self, name)!r}.")
 
 
 def require_symbol(label: str, symbol: Any) -> None:

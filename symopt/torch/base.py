@@ -15,7 +15,7 @@ from symopt.binding.plan import Options
 from symopt.errors import SettingError
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.component import Component
-from symopt.optimizers.constraints import Unscale
+from symopt.optimizers.transforms.constraints import Unscale
 from symopt.torch.distributed import AllGather
 from symopt.torch.groups import ParamGroup
 from symopt.torch.link import Link, Masks

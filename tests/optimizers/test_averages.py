@@ -116,7 +116,7 @@ def test_an_average_follows_a_weight_that_has_no_gradient():
 
 def test_apply_needs_the_holder_of_its_weights():
     trainer = Trainer(so.SGD(), {"w": [0]})
-    with pytest.raises(so.GraphError, match="follows no weight"):
+    with pytest.raises(so.GraphError, match="averages no weight"):
         so.EMA().apply(trainer.runtime)
     with pytest.raises(so.GraphError, match=r"a stepper or .* not Graph"):
         so.EMA().apply(trainer.graph)

@@ -35,7 +35,7 @@ class Constraint(Transform):
 
 
 class WeightTransform(Component):
-    """Follows the weights after the optimizer has updated them."""
+    """Sees the weights after the optimizer has updated them."""
 
     def follow(self, new_weight: Node, graph: Graph) -> Node:
         """`new_weight`, carrying the updates of this stage's state."""

@@ -9,8 +9,8 @@ from symopt.graph.functions import clip, isfinite, minimum
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.optimizers.declarations import POSITIVE, Epsilon, Hyper
-from symopt.optimizers.scope import Hypers
-from symopt.optimizers.transform import Constraint, Transform
+from symopt.optimizers.hypers import Hypers
+from symopt.optimizers.stages import Constraint, Transform
 
 
 def _clip_scale(norm: Node, h: Hypers) -> Node:

@@ -5,7 +5,7 @@ from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.declarations import BETA, NON_NEGATIVE, Epsilon, Hyper, Option
-from symopt.optimizers.scope import Hypers
+from symopt.optimizers.hypers import Hypers
 from symopt.optimizers.terms import (
     add_decay,
     bias_correction,

@@ -1,77 +1,17 @@
-"""Averages of the weights, and how they stand in for the weights during evaluation."""
+"""Averages of the weights."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
-from symopt.errors import GraphError, SettingError
+from symopt.errors import SettingError
 from symopt.graph.functions import equal, floor, minimum, where
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
+from symopt.optimizers.averaging import Averaging
 from symopt.optimizers.declarations import FRACTION, NON_NEGATIVE, Hyper, Option
-from symopt.optimizers.scope import Scope, active_scope
-from symopt.optimizers.transform import WeightTransform
+from symopt.optimizers.stages import WeightTransform
 
 _SPILL_PERIOD = 16384
-
-
-class Holder(Protocol):
-    """What holds the weights: a `Runtime`, or what `so.bind` returns."""
-
-    @property
-    def graph(self) -> Graph: ...
-
-    def substitute(self, values: Mapping[Node, Node]) -> None: ...
-
-    def restore(self) -> None: ...
-
-
-class Applied:
-    """At the end of a `with` block, brings back the weights, or an outer block's averages."""
-
-    _open: ClassVar[list["Applied"]] = []
-
-    def __init__(self, target: Holder, averages: Mapping[Node, Node]) -> None:
-        self._target, self._averages = target, averages
-
-    def __enter__(self) -> None:
-        self._open.append(self)
-
-    def __exit__(self, *exception: object) -> None:
-        self._open.remove(self)
-        outer = [block for block in self._open if block._target is self._target]
-        if outer:
-            self._target.substitute(outer[-1]._averages)
-        else:
-            self._target.restore()
-
-
-class Averaging:
-    """A stage with a second value for each weight, which it exposes as "average"."""
-
-    def offer_average(self, weight: Node, average: Node) -> None:
-        """`average` is an expression of variables, as they are between steps."""
-        scope = active_scope.get()
-        assert scope is not None
-        scope.averages.setdefault(self, {})[scope.graph.lookup(weight)] = average
-        scope.graph.expose("average", average, weight)
-
-    def apply(self, target: Holder) -> Applied:
-        """Put the averages in place of the weights, until `restore` or the end of a `with`."""
-        if not hasattr(target, "substitute"):
-            kind = type(target).__name__
-            raise GraphError(
-                f"apply takes a Runtime, a stepper or a symopt.torch.Optimizer, not {kind}."
-            )
-        scopes = [check for check in target.graph.checks.values() if isinstance(check, Scope)]
-        averages = {w: a for scope in scopes for w, a in scope.averages.get(self, {}).items()}
-        if not averages:
-            raise GraphError(f"This {type(self).__name__} follows no weight of that graph.")
-        target.substitute(averages)
-        return Applied(target, averages)
-
-    def restore(self, target: Holder) -> None:
-        """Put back the weights that `apply` replaced, bit for bit."""
-        target.restore()
 
 
 class EMA(Averaging, WeightTransform):
@@ -111,12 +51,12 @@ class ModelAverage(Averaging, WeightTransform):
     def follow(self, new_weight: Node, graph: Graph) -> Node:
         h = self.hyper(new_weight, graph)
         recent, spilled, finished = (
-            graph.state(self, new_weight, slot, kind="exact")
-            for slot in ("sum_1", "sum_2", "sum_3")
+            graph.state(self, new_weight, name, kind="exact")
+            for name in ("sum_1", "sum_2", "sum_3")
         )
         updates, current, previous = (
-            graph.counter(self, new_weight, slot)
-            for slot in ("num_updates", "num_accumulates", "old_num_accumulates")
+            graph.counter(self, new_weight, name)
+            for name in ("num_updates", "num_accumulates", "old_num_accumulates")
         )
         held = current + previous
         mean = (recent + spilled + finished) / where(held > 0, held, 1)

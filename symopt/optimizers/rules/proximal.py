@@ -5,7 +5,7 @@ from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.declarations import NON_NEGATIVE, POSITIVE, Hyper
-from symopt.optimizers.scope import Hypers
+from symopt.optimizers.hypers import Hypers
 
 
 def _shrink(proposed: Node, h: Hypers) -> Node:

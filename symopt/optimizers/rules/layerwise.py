@@ -7,9 +7,9 @@ from symopt.graph.functions import equal, where
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.graph.reductions import norm
-from symopt.optimizers.adam import adam_moments
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.declarations import BETA, NON_NEGATIVE, POSITIVE, Epsilon, Hyper, Option
+from symopt.optimizers.rules.adam import adam_moments
 from symopt.optimizers.terms import add_decay, bias_correction, corrected_root, on_rows_of
 
 

@@ -18,7 +18,7 @@ from symopt.optimizers.declarations import (
     Option,
     tensor_name,
 )
-from symopt.optimizers.scope import Hypers
+from symopt.optimizers.hypers import Hypers
 from symopt.optimizers.terms import add_decay, guarded_root
 
 # A step is kept for each row as two digits of this base, each of which float32 holds exactly.

@@ -8,9 +8,9 @@ from symopt.graph.functions import equal, isfinite, sign, where
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.optimizers.declarations import NON_NEGATIVE, REQUIRED, Hyper
+from symopt.optimizers.stages import Regularizer
 from symopt.optimizers.symbols import declare_symbols, require_plain_symbol
 from symopt.optimizers.terms import add_decay, on_rows_of
-from symopt.optimizers.transform import Regularizer
 
 
 def _coefficient(default: Any = REQUIRED) -> Hyper:

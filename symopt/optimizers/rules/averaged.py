@@ -3,7 +3,7 @@
 from symopt.graph.functions import equal, maximum, minimum, where
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
-from symopt.optimizers.averages import Applied, Averaging, Holder
+from symopt.optimizers.averaging import Applied, Averaging, Holder
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.declarations import BETA, NON_NEGATIVE, Epsilon, Hyper
 from symopt.optimizers.terms import add_decay, corrected_root, running_square
@@ -56,8 +56,8 @@ class ScheduleFreeAdamW(Averaging, Optimizer):
         offset = graph.state(self, weight, "z_offset", kind="exact")
         v = graph.state(self, weight, "exp_avg_sq", kind="square")
         highest, total, old_beta1 = (
-            graph.state(self, weight, slot, per="step", kind="exact", initial=initial)
-            for slot, initial in (("lr_max", 0), ("weight_sum", 0), ("last_beta1", 1))
+            graph.state(self, weight, name, per="step", kind="exact", initial=initial)
+            for name, initial in (("lr_max", 0), ("weight_sum", 0), ("last_beta1", 1))
         )
         self.offer_average(weight, graph.lookup(weight) + (1 - 1 / old_beta1) * offset)
 

@@ -1,0 +1,1 @@
+"""The built-in stages of a chain: gradient transforms, and averages of the weights."""
