@@ -348,3 +348,32 @@ def test_any_damage_to_a_file_works_or_is_refused(tmp_path, model, effort):
         assert_works_or_is_refused("SGD", "--model", tmp_path / "a.safetensors")
 
     check()
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252", "utf-8"])
+def test_a_console_needs_no_utf_8(encoding, tmp_path):
+    def printed(action):
+        console = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
+        with contextlib.redirect_stdout(console):
+            action()
+        return console.buffer.getvalue().decode(encoding)
+
+    def command(*arguments):
+        statuses = []
+        text = printed(lambda: statuses.append(main(list(map(str, arguments)))))
+        assert statuses == [0]
+        return text
+
+    shown, step = "中" if encoding == "utf-8" else r"\u4e2d", ("AdamW", "--shape", "中=3")
+    assert shown in command("explain", *step)
+    assert shown in command("export", *step, "-o", tmp_path / "中")
+    assert json.loads(command("explain", *step, "--json"))["total"]
+    assert command("explain", *step, "--source")
+    assert all(
+        name in command("list", name)
+        for name in re.findall(r"(\w+)\(", command("list"))
+        if hasattr(so, name)
+    )
+    graph = so.Graph()
+    update = so.SGD().make(graph.zeros(3, name="中"), graph.input(3), graph)
+    assert shown in printed(so.lower(graph, [update]).explain)

@@ -1,6 +1,7 @@
 """The `symopt` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not be in its encoding
     parser = _Parser(
         prog="symopt",
         description="Compile update rules to fused OpenCL kernels, inspect them and export them.",

@@ -89,7 +89,7 @@ class Program:
 
         explanation = Explanation(self, rows, batch)
         if show:
-            print(explanation)
+            explanation.show()
         return explanation
 
     def export(self, folder: str | PathLike[str], *, check_steps: int = 3) -> Path:

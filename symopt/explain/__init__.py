@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from functools import cached_property
 from pathlib import Path
 
@@ -28,6 +29,11 @@ class Explanation:
     def dot(self) -> str:
         """The graph in Graphviz's language, with a box around each kernel's work."""
         return dot_source(self.program)
+
+    def show(self) -> None:
+        """Print the report. A character that the console lacks is written as its escape."""
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print(self.text.encode(encoding, "backslashreplace").decode(encoding))
 
     def draw(self, path: str | os.PathLike[str]) -> Path:
         """Write the drawing. All formats but .dot and .gv need Graphviz."""

@@ -3,12 +3,12 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from symopt.errors import ExportError
+from symopt.runtime.drafts import in_draft_folder
 
 MANIFEST = "manifest.json"
 
@@ -28,19 +28,22 @@ def write_folder(
     # After an export that was cut short, some files are new and the manifest is old.
     if MANIFEST in strange:
         raise _refusal(folder, MANIFEST)
+
+    def write(drafts: Path) -> None:
+        digests = {name: _write(drafts / name, parts) for name, parts in files.items()}
+        for name in strange:
+            if _digest_of(folder / name) != digests[name]:
+                raise _refusal(folder, name)
+        _write(drafts / MANIFEST, [_sealed(manifest | {"files": digests})])
+        for name in (*files, MANIFEST):
+            (drafts / name).replace(folder / name)
+
     created = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=".symopt-", dir=folder) as temporary:
-            digests = {name: _write(Path(temporary, name), parts) for name, parts in files.items()}
-            for name in strange:
-                if _digest_of(folder / name) != digests[name]:
-                    raise _refusal(folder, name)
-            _write(Path(temporary, MANIFEST), [_sealed(manifest | {"files": digests})])
-            for name in (*files, MANIFEST):
-                Path(temporary, name).replace(folder / name)
+        folder.mkdir(parents=True, exist_ok=True)
+        in_draft_folder(folder, write)
     finally:
-        if created and not any(folder.iterdir()):
+        if created and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
 
 

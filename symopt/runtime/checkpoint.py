@@ -9,38 +9,44 @@ from __future__ import annotations
 import copy
 import json
 import os
-import shutil
-import tempfile
-import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+import numpy as np
 import safetensors
 import safetensors.numpy
+from zlib_ng.zlib_ng import crc32  # several times as fast as zlib's
 
 from symopt.errors import CheckpointError, InputError, SettingError
 from symopt.graph.coding import stored_shape
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.graph.tensor import Array, as_bytes
+from symopt.runtime.drafts import replace_file
+from symopt.runtime.store import Store
 from symopt.runtime.stored import Stored, coding_of
-
-if TYPE_CHECKING:
-    from symopt.runtime.runtime import Runtime
 
 FORMAT_VERSION = 1
 
 PathLike = str | os.PathLike[str]
 
 
-def save_runtime(runtime: Runtime, path: PathLike) -> None:
+class Holder(Protocol):
+    """What a checkpoint needs of a runtime."""
+
+    graph: Graph
+    store: Store
+    originals: dict[Node, Array]
+
+
+def save_runtime(runtime: Holder, path: PathLike) -> None:
     configs = [optimizer.config() for optimizer in _optimizers(runtime.graph)]
     write_checkpoint(path, values_of(runtime), {"optimizers": configs})
 
 
-def load_runtime(runtime: Runtime, path: PathLike) -> None:
+def load_runtime(runtime: Holder, path: PathLike) -> None:
     with open_checkpoint(path) as checkpoint:
         optimizers = _optimizers(runtime.graph)
         commits = checkpoint.prepare_configs(optimizers)
@@ -50,7 +56,7 @@ def load_runtime(runtime: Runtime, path: PathLike) -> None:
         checkpoint.commit(runtime, commits)
 
 
-def values_of(runtime: Runtime) -> dict[str, Stored]:
+def values_of(runtime: Holder) -> dict[str, Stored]:
     """Every variable. A weight for which its average stands in is given as it was before."""
     variables, originals = runtime.graph.variables, runtime.originals
     runtime.store.ensure(variables.values())
@@ -70,38 +76,14 @@ def write_checkpoint(
     tensors = {name: [_checksum(value.array), value.coding] for name, value in values.items()}
     text = json.dumps({**description, "tensors": tensors})
     metadata = {"symopt": str(FORMAT_VERSION), "description": text, "checksum": _text_sum(text)}
-    with _replacing(Path(path).expanduser().resolve()) as draft:
-        arrays = {name: value.array for name, value in values.items()}
-        try:
-            safetensors.numpy.save_file(arrays, draft, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}") from None
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A file beside `path` that takes its place once it is whole and on the disk."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
-    if path.is_dir():
-        raise IsADirectoryError(f"Cannot write {path}: it is a folder. Name a file in it.")
-    with tempfile.TemporaryDirectory(".partial", ".symopt-", path.parent) as folder:
-        draft, fresh = Path(folder, "draft"), Path(folder, "fresh")
-        yield draft
-        fresh.touch()  # shows which permissions a new file gets
-        shutil.copymode(path if path.exists() else fresh, draft)
-        _flush(draft)
-        draft.replace(path)
-    if os.name == "posix":
-        _flush(path.parent)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+    arrays = {name: value.array for name, value in values.items()}
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        replace_file(
+            Path(path).expanduser().resolve(),
+            lambda draft: safetensors.numpy.save_file(arrays, draft, metadata),
+        )
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}") from None
 
 
 @contextmanager
@@ -114,16 +96,18 @@ def open_checkpoint(path: PathLike) -> Iterator[Checkpoint]:
         raise CheckpointError(
             f"Cannot load {path}: it is truncated, or is not a safetensors file ({error})."
         ) from None
-    with file:
-        yield Checkpoint(path, file)
+    with file:  # safetensors has checked the layout, but would copy a tensor at every read
+        yield Checkpoint(path, np.asarray(np.memmap(path, mode="r")))
 
 
 class Checkpoint:
     """An open file. Only `commit` changes anything."""
 
-    def __init__(self, path: PathLike, file: Any) -> None:
-        self._path, self._file = path, file
-        metadata = file.metadata() or {}
+    def __init__(self, path: PathLike, mapped: Array) -> None:
+        start = 8 + int.from_bytes(mapped[:8].tobytes(), "little")
+        self._path, self._data = path, mapped[start:]
+        self._header: dict[str, Any] = json.loads(mapped[8:start].tobytes())
+        metadata = self._header.pop("__metadata__", None) or {}
         version, text = metadata.get("symopt", ""), metadata.get("description", "")
         if not version.isdecimal():
             raise self.error("it is a safetensors file, but not one that symopt wrote")
@@ -136,16 +120,23 @@ class Checkpoint:
             raise self.error("its description is damaged")
         self.description: dict[str, Any] = json.loads(text)
         self._tensors: dict[str, list[Any]] = self.description["tensors"]
-        if set(file.keys()) != self._tensors.keys():
+        if self._header.keys() != self._tensors.keys():
             raise self.error("its list of tensors is damaged")
 
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"Cannot load {self._path}: {cause.removesuffix('.')}.")
 
     def value(self, name: str) -> Stored:
+        """A copy, which may outlive the file."""
+        view = self._view(name)
+        return view._replace(array=view.array.copy())
+
+    def _view(self, name: str) -> Stored:
         try:
-            return Stored(self._file.get_tensor(name), self._tensors[name][1])
-        except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+            entry = self._header[name]
+            data = self._data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]])
+            return Stored(data.reshape(entry["shape"]), self._tensors[name][1])
+        except (KeyError, ValueError) as error:
             raise self.error(f"{name!r} is damaged ({error})") from None
 
     def prepare_configs(self, optimizers: Sequence[Any]) -> list[Callable[[], None]]:
@@ -169,24 +160,23 @@ class Checkpoint:
 
     def _check_variable(self, variable: Node) -> None:
         name, storage = variable.name, variable.tensor.storage
-        header, coding = self._file.get_slice(name), self._tensors[name][1]
-        if header.get_dtype() != _DTYPE_NAMES[storage.name]:
-            raise self.error(f"{name!r} has dtype {header.get_dtype()} there, and {storage} here")
+        header, coding = self._header[name], self._tensors[name][1]
+        if header["dtype"] != _DTYPE_NAMES[storage.name]:
+            raise self.error(f"{name!r} has dtype {header['dtype']} there, and {storage} here")
         if coding != coding_of(variable):
             raise self.error(
                 f"{name!r} has the coding {coding!r} there, and {coding_of(variable)!r} here"
             )
-        shape = tuple(header.get_shape())
+        shape = tuple(header["shape"])
         if shape != stored_shape(variable):
             raise self.error(f"{name!r} has shape {shape} there, and {stored_shape(variable)} here")
 
     def check_contents(self) -> None:
-        """Reads one tensor at a time, so that loading needs no second copy of them all."""
         for name, (checksum, _) in self._tensors.items():
-            if _checksum(self.value(name).array) != checksum:
+            if _checksum(self._view(name).array) != checksum:
                 raise self.error(f"the data of {name!r} is damaged")
 
-    def commit(self, runtime: Runtime, changes: Sequence[Callable[[], None]]) -> None:
+    def commit(self, runtime: Holder, changes: Sequence[Callable[[], None]]) -> None:
         """Write every variable and make `changes`. Ctrl-C takes effect when all that is done."""
         variables, store = runtime.graph.variables, runtime.store
         for variable, array in store.attached.items():
@@ -198,7 +188,7 @@ class Checkpoint:
             for change in changes:
                 change()
             for name, variable in variables.items():
-                store.write(variable, self.value(name).array)
+                store.write(variable, self._view(name).array)
             runtime.originals = {}
 
         try:
@@ -217,6 +207,7 @@ _DTYPE_NAMES = {
     "float32": "F32",
     "float64": "F64",
 }
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
 def _optimizers(graph: Graph) -> list[Any]:
@@ -238,8 +229,8 @@ def _refuse_other_structure(checkpoint: Checkpoint, graph: Graph, optimizers: li
 
 
 def _checksum(array: Array) -> int:
-    return zlib.crc32(as_bytes(array).data, zlib.crc32(f"{array.dtype}{array.shape}".encode()))
+    return crc32(as_bytes(array).data, crc32(f"{array.dtype}{array.shape}".encode()))
 
 
 def _text_sum(text: str) -> str:
-    return f"{zlib.crc32(text.encode()):08x}"
+    return f"{crc32(text.encode()):08x}"

@@ -8,9 +8,11 @@ import pytest
 
 import symopt as so
 from symopt import ExportError
+from symopt.export.folder import write_folder
 from symopt.graph.ranks import Spread
 from tests.codegen.examples import optimized
 from tests.export.native import Native
+from tests.interrupts import at_each_line
 
 NAMES = [
     'say "hi"',
@@ -171,3 +173,14 @@ def test_a_program_whose_structure_is_stale_is_refused(tmp_path):
     opt.momentum = 0.9
     with pytest.raises(so.StructureError):
         program.export(tmp_path)
+
+
+def test_ctrl_c_anywhere_leaves_no_drafts_and_the_next_export_works(tmp_path):
+    def export():
+        write_folder(tmp_path, {"a": [b"1"], "b": [b"2"]}, {})
+
+    for _ in at_each_line(export, "folder.py", "drafts.py"):
+        assert {path.name for path in tmp_path.iterdir()} <= {"a", "b", "manifest.json"}
+        export()
+        for path in tmp_path.iterdir():
+            path.unlink()

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import stat
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 import symopt as so
 from tests.front_ends import Bind, Execute
+from tests.interrupts import at_each_line
 
 VERSION_1 = Path(__file__).with_name("checkpoint_v1.safetensors")
 both_fronts = pytest.mark.parametrize("front", [Execute, Bind])
@@ -197,6 +199,66 @@ def test_saving_keeps_links_and_permissions_and_leaves_nothing_behind(tmp_path):
         assert json.loads(file.metadata()["description"])["optimizers"] == [run.rule.config()]
     assert stat.S_IMODE((tmp_path / "saved").stat().st_mode) == 0o640
     assert sorted(os.listdir(tmp_path)) == ["latest", "plain", "saved"]
+
+
+def refuse(monkeypatch, function, code, only_folders=False):
+    real = getattr(os, function)
+
+    def refusing(target, *arguments, **options):
+        if only_folders and not os.path.isdir(target):
+            return real(target, *arguments, **options)
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, function, refusing)
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP, errno.EPERM, errno.EACCES])
+@pytest.mark.parametrize("function", ["fsync", "chmod", "open"])
+def test_saving_needs_no_chmod_and_no_flush_of_the_folder(function, code, tmp_path, monkeypatch):
+    (run, weights), (other, _) = small(), small()
+    for step in range(2):  # a new file, and then one that is replaced
+        train(run, weights, [step])
+        with monkeypatch.context() as patch:
+            refuse(patch, function, code, only_folders=function != "chmod")
+            run.save(tmp_path / "saved")
+        other.load(tmp_path / "saved")
+        assert (contents(other), os.listdir(tmp_path)) == (contents(run), ["saved"])
+
+
+@pytest.mark.parametrize("only_folders", [False, True])
+def test_a_failing_disk_is_reported(only_folders, tmp_path, monkeypatch):
+    refuse(monkeypatch, "fsync", errno.EIO, only_folders)
+    with pytest.raises(OSError, match="Input/output error"):
+        small()[0].save(tmp_path / "saved")
+    assert os.listdir(tmp_path) == ["saved"] * only_folders
+
+
+def test_ctrl_c_anywhere_in_a_save_leaves_one_whole_file_and_nothing_else(tmp_path):
+    path, (run, weights), (other, _) = tmp_path / "saved", small(), small()
+    run.save(path)
+    old, whole, seen = path.read_bytes(), [contents(run)], set()
+    train(run, weights, range(1))
+    whole.append(contents(run))
+    for _ in at_each_line(lambda: run.save(path), "drafts.py", "contextlib.py", "shutil.py"):
+        assert os.listdir(tmp_path) == ["saved"]
+        other.load(path)
+        seen.add(whole.index(contents(other)))
+        path.write_bytes(old)
+    assert seen == {0, 1}
+
+
+def test_loaded_state_does_not_depend_on_the_file(tmp_path):
+    first, second = (
+        so.bind(so.SGD(1, momentum=0.5), {"w": np.zeros(2)}, device="numpy") for _ in range(2)
+    )
+    first.step({"w": np.ones(2)})
+    first.optimizer.configure("w", frozen=True)  # so that its momentum is set aside
+    first.save(tmp_path / "saved")
+    second.optimizer.configure("w", frozen=True)
+    second.load(tmp_path / "saved")
+    (tmp_path / "saved").write_bytes(bytes((tmp_path / "saved").stat().st_size))
+    second.optimizer.groups[0].frozen = False
+    assert second.read("w/sgd/momentum_buffer").tolist() == [1, 1]
 
 
 CUT_SHORT = """
