@@ -45,6 +45,7 @@ def order_bound(graph: Graph, fed_for: Mapping[Node, Node]) -> set[Node | None]:
             whole = not others and weight is not None and node.shape == weight.shape
             is_sparse = node.op == "input" and node.tensor.duplicates
             blind = whole and node.op in _POSITION_BLIND and not is_sparse and not is_blocked(node)
+            blind = blind and not (node.op == "variable" and node.tensor.snapshot is not None)
         else:
             blind = node.op in ("reduce", "carry", "variable")
         if not blind:

@@ -14,6 +14,7 @@ from symopt.export.hypers import hyperparameters
 from symopt.export.text import exported_names
 from symopt.graph.coding import encode, is_blocked, stored_bytes, stored_shape
 from symopt.graph.evaluate import needed_inputs
+from symopt.graph.graph import graph_of
 from symopt.graph.lengths import is_batched, monomial
 from symopt.graph.limits import MOST_ELEMENTS
 from symopt.graph.node import FLOAT64, INT64, DType, Node, Tier, constant_value
@@ -129,7 +130,7 @@ class Plan:
 
     def initial(self, variable: Node) -> Array:
         array = np.zeros(stored_shape(variable), variable.tensor.storage)
-        variable.graph.write_initial(variable, array)
+        graph_of(variable).write_initial(variable, array)
         return array
 
     def _has_own_values(self, entry: Entry) -> bool:

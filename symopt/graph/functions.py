@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from symopt.errors import GraphError
-from symopt.graph.node import FLOAT32, FLOAT64, Node, Operand, Tier, cast, derive, elementwise
+from symopt.graph.elementwise import elementwise
+from symopt.graph.node import FLOAT32, FLOAT64, Node, Operand, Tier, cast, derive
 
 
 def _unary(op: str) -> Callable[[Node], Node]:

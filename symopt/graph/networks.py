@@ -45,7 +45,9 @@ def _small_exp(x: Node) -> Node:
 
 def log_softmax(x: Node, axis: int = -1) -> Node:
     shifted = x - stop_gradient(reductions.max(x, axis, keepdims=True))
-    return shifted - log(reductions.sum(exp(shifted), axis, keepdims=True))
+    total = reductions.sum(exp(shifted), axis, keepdims=True)
+    x.graph.flush_safe.add(total)  # its largest term is 1
+    return shifted - log(total)
 
 
 def softmax(x: Node, axis: int = -1) -> Node:

@@ -1,4 +1,4 @@
-"""The node of the update graph, and the typing rules of elementwise operations."""
+"""The node of the update graph, and the table that keeps one copy of each."""
 
 from __future__ import annotations
 
@@ -7,18 +7,16 @@ import numbers
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from symopt.errors import GraphError
-from symopt.graph.lengths import Batched, broadcast_shapes, monomial
+from symopt.graph.lengths import Batched, monomial
 from symopt.graph.lengths import Shape as Shape
-from symopt.graph.operations import OPERATIONS
+from symopt.graph.operators import Functions, Operators
 from symopt.graph.settings import Cell
-
-if TYPE_CHECKING:
-    from symopt.graph.graph import Graph
 
 DType: TypeAlias = np.dtype[Any]
 Operand: TypeAlias = "Node | float"
@@ -82,8 +80,28 @@ class Reduction(NamedTuple):
     gather: Callable[[Any], Any] | None = None  # fetches the values of other processes
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Node:
+class NodeTable:
+    """The nodes of one graph, and notes on them."""
+
+    def __init__(self, functions: Functions) -> None:
+        self.functions = functions
+        self.nodes: dict[Hashable, Node] = {}
+        self.numbers: dict[Hashable, Node] = {}  # constants, by the Python number and its type
+        self.labels: dict[Node, str] = {}
+        self.spreads: dict[Node, Any] = {}  # the `Spread` of each distributed tensor
+        # For a node that guards against overflow, the formula that it stands for.
+        self.unguarded: dict[Node, Node] = {}
+        # Nodes that are built so that flushing subnormals changes them no more than rounding does.
+        self.flush_safe: set[Node] = set()
+
+    def label(self, node: Node, label: str) -> Node:
+        """Give `node` a name in kernels and equations."""
+        self.labels.setdefault(node, label)
+        return node
+
+
+@dataclass(slots=True, eq=False, repr=False)  # a frozen one takes five times as long to make
+class Node(Operators):
     """An immutable symbolic tensor. Equal expressions in one graph are the same object.
 
     Besides the elementwise `OPERATIONS`, `op` is one of these, with its `attr`:
@@ -95,17 +113,17 @@ class Node:
     - `reshape`, `broadcast`, `transpose` (the order of axes), `product` (a `Contraction`)
     - `lookup` (is its gradient sparse?), `scatter`, `one_hot`: the last argument holds indices
     - `row_reduce` (operation, first reduced axis), `reduce` (operation, conditions) with the
-      arguments (tensor, gate), `total` (operation) over scalars, `exchange` (operation, a
+      arguments (tensor, predicate), `total` (operation) over scalars, `exchange` (operation, a
       `Gather`) of a reduction over processes
-    - `assign` (variable, conditions) with the arguments (gate, value, previous value)
+    - `assign` (variable, conditions) with the arguments (predicate, value, previous value)
     - `carry`: its first argument, and running it also runs the others
     - `when`: its first argument, with the second added to `conditions`
     - `keyed`: its first argument, stored with the rounding noise of the other two (salt, step)
-    - `refined`: its first argument, standing for the narrow variable that is its second
+    - `refined`: its first argument, standing for the variable that is its second
     - `narrowed` (a dtype): the nearest value that the dtype can hold
     """
 
-    graph: Graph
+    graph: NodeTable
     index: int  # creation order, so sorting by it is a topological order
     op: str
     args: tuple[Node, ...]
@@ -115,8 +133,6 @@ class Node:
     tier: Tier
     precision: DType  # the float dtype of arithmetic on this value, also for booleans and counts
     conditions: tuple[Node, ...]  # an update computed from this value happens where all hold
-
-    __array_ufunc__ = None  # makes `numpy_scalar * node` call `__rmul__`
 
     @property
     def tensor(self) -> Tensor:
@@ -184,123 +200,12 @@ class Node:
             node = node.args[1]
         return str(node.tensor.name) if node.op in ("variable", "input") else f"<{node.op}>"
 
-    @property
-    def T(self) -> Node:
-        return self.transpose()
-
-    def transpose(self, *axes: Any) -> Node:
-        from symopt.graph.layout import transpose
-
-        return transpose(self, _sequence(axes) or None)
-
-    def reshape(self, *shape: Any) -> Node:
-        from symopt.graph.layout import reshape
-
-        return reshape(self, _sequence(shape))
-
-    def __matmul__(self, other: Node) -> Node:
-        from symopt.graph.products import matmul
-
-        return matmul(self, other)
-
-    def __rmatmul__(self, other: Node) -> Node:
-        return as_node(other, self.graph) @ self
-
-    def __getitem__(self, indices: Node) -> Node:
-        from symopt.graph.indexing import lookup
-
-        if not isinstance(indices, Node):
-            raise GraphError(f"{self!r} cannot be sliced: [] looks up rows by an integer input.")
-        return lookup(self, indices)
-
-    def sum(self, axis: int | Shape | None = None, *, keepdims: bool = False) -> Node:
-        from symopt.graph import reductions
-
-        return reductions.sum(self, axis, keepdims=keepdims)
-
-    def mean(self, axis: int | Shape | None = None, *, keepdims: bool = False) -> Node:
-        from symopt.graph import reductions
-
-        return reductions.mean(self, axis, keepdims=keepdims)
-
     def __repr__(self) -> str:
         return f"{self.name!r} ({self.dtype}, shape {self.shape})"
 
-    def __bool__(self) -> bool:
-        raise GraphError(f"{self!r} has no value until the step runs: use so.where, not `if`.")
-
-    def __add__(self, other: Operand) -> Node:
-        return elementwise("add", self, other)
-
-    def __radd__(self, other: Operand) -> Node:
-        return elementwise("add", other, self)
-
-    def __sub__(self, other: Operand) -> Node:
-        return elementwise("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Node:
-        return elementwise("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Node:
-        return elementwise("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Node:
-        return elementwise("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Node:
-        return elementwise("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Node:
-        return elementwise("div", other, self)
-
-    def __floordiv__(self, other: Operand) -> Node:
-        return elementwise("floor", self / other)
-
-    def __mod__(self, other: Operand) -> Node:
-        return elementwise("mod", self, other)
-
-    def __pow__(self, other: Operand) -> Node:
-        return _power(self, as_node(other, self.graph))
-
-    def __rpow__(self, other: Operand) -> Node:
-        return elementwise("pow", other, self)
-
-    def __neg__(self) -> Node:
-        return elementwise("neg", self)
-
-    def __abs__(self) -> Node:
-        return elementwise("abs", self)
-
-    def __lt__(self, other: Operand) -> Node:
-        return elementwise("less", self, other)
-
-    def __le__(self, other: Operand) -> Node:
-        return elementwise("less_equal", self, other)
-
-    def __gt__(self, other: Operand) -> Node:
-        return elementwise("less", other, self)
-
-    def __ge__(self, other: Operand) -> Node:
-        return elementwise("less_equal", other, self)
-
-    def __and__(self, other: Operand) -> Node:
-        return elementwise("and", self, other)
-
-    def __or__(self, other: Operand) -> Node:
-        return elementwise("or", self, other)
-
-    def __invert__(self) -> Node:
-        return elementwise("not", self)
-
-
-def _sequence(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """NumPy's methods take lengths one by one, or as one sequence."""
-    packed = len(arguments) == 1 and isinstance(arguments[0], Iterable)
-    return tuple(arguments[0]) if packed else arguments
-
 
 def intern(
-    graph: Graph,
+    graph: NodeTable,
     op: str,
     args: tuple[Node, ...],
     attr: Hashable,
@@ -333,7 +238,7 @@ def derive(op: str, args: tuple[Node, ...], attr: Hashable = None, **changes: An
     return intern(like.graph, op, args, attr, **(traits | changes))
 
 
-def constant(graph: Graph, value: float, dtype: DType) -> Node:
+def constant(graph: NodeTable, value: float, dtype: DType) -> Node:
     # Keyed by spelling, so that 0.0 and -0.0 stay apart and NaN equals itself.
     return intern(graph, "const", (), float(value).hex(), (), dtype)
 
@@ -343,7 +248,7 @@ def constant_value(node: Node) -> float:
     return float.fromhex(node.attr) if isinstance(node.attr, str) else float(str(node.attr))
 
 
-def length_node(graph: Graph, length: Any) -> Node:
+def length_node(graph: NodeTable, length: Any) -> Node:
     """A number of elements, as a value that never enters kernel source."""
     factor, power = monomial(length)
     node = intern(graph, "size", (), factor, (), INT64)
@@ -352,11 +257,20 @@ def length_node(graph: Graph, length: Any) -> Node:
     return node
 
 
-def as_node(value: object, graph: Graph) -> Node:
+def as_node(value: object, graph: NodeTable) -> Node:
     if isinstance(value, Node):
         if value.graph is not graph:
             raise GraphError(f"{value!r} belongs to another graph.")
         return value
+    if type(value) in (int, float) and value:  # but not zero, which equals minus zero
+        key = (value, type(value))
+        if key not in graph.numbers:
+            graph.numbers[key] = _number(value, graph)
+        return graph.numbers[key]
+    return _number(value, graph)
+
+
+def _number(value: object, graph: NodeTable) -> Node:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     if isinstance(value, bool | np.bool_):
@@ -374,12 +288,13 @@ def as_node(value: object, graph: Graph) -> Node:
 
 
 def cast(node: Node, dtype: DType) -> Node:
-    if node.dtype == dtype:
+    if node.dtype is dtype or node.dtype == dtype:
         return node
     if node.op == "const":
         return constant(node.graph, constant_value(node), dtype)
     precision = dtype if dtype.kind == "f" else node.precision
-    return derive("cast", (node,), dtype, dtype=dtype, precision=precision)
+    shape, tier, conditions = node.shape, node.tier, node.conditions
+    return intern(node.graph, "cast", (node,), dtype, shape, dtype, tier, precision, conditions)
 
 
 def unwrap(node: Node) -> Node:
@@ -407,11 +322,11 @@ def is_flag(condition: Node) -> bool:
     return condition.op != "present" and not condition.shape
 
 
-def all_of(graph: Graph, conditions: tuple[Node, ...]) -> Node:
-    gate = conditions[0] if conditions else constant(graph, True, BOOL)
+def all_of(graph: NodeTable, conditions: tuple[Node, ...]) -> Node:
+    predicate = conditions[0] if conditions else constant(graph, True, BOOL)
     for condition in conditions[1:]:
-        gate = gate & condition
-    return gate
+        predicate = predicate & condition
+    return predicate
 
 
 def row_shape(shape: Shape, split: int = 1) -> Shape:
@@ -426,70 +341,6 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(have in (1, want) for have, want in trailing)
 
 
-def elementwise(op: str, *operands: object) -> Node:
-    graph = next((x.graph for x in operands if isinstance(x, Node)), None)
-    if graph is None:
-        raise GraphError(f"{op} needs at least one node; in a Rule, use sympy's functions.")
-    args = [as_node(operand, graph) for operand in operands]
-    shape = _broadcast(op, args)
-    kind = OPERATIONS[op].kind
-    tier, precision = Tier.HOST, FLOAT64
-    for arg in args:
-        if arg.tier > tier:
-            tier, precision = arg.tier, arg.precision
-        elif arg.tier == tier and arg.precision is FLOAT64:
-            precision = FLOAT64
-
-    first = int(kind == "select")
-    for arg in args if kind == "logic" else args[:first]:
-        if arg.dtype != BOOL:
-            raise GraphError(f"{op} needs a boolean, such as a comparison, but got {arg!r}.")
-    values = args[first:]
-    if kind == "logic" or (kind == "select" and all(arg.dtype == BOOL for arg in values)):
-        working = BOOL
-    elif kind != "real" and not shape and all(arg.dtype == INT64 for arg in values):
-        working = INT64
-    else:
-        working = precision
-    typed = (*args[:first], *[cast(arg, working) for arg in values])
-    dtype = BOOL if kind == "test" else working
-    return intern(graph, op, typed, None, shape, dtype, tier, precision, joint_conditions(args))
-
-
-def _broadcast(op: str, args: list[Node]) -> Shape:
-    shape: Shape = ()
-    for arg in args:
-        if not shape:
-            shape = arg.shape
-        elif arg.shape and arg.shape != shape:
-            joint = broadcast_shapes(shape, arg.shape)
-            if joint is None:
-                operands = " and ".join(map(repr, args))
-                raise GraphError(f"Cannot {op} {operands}: the shapes do not broadcast.")
-            shape = joint
-    return shape
-
-
-def _power(base: Node, exponent: Node) -> Node:
-    """Small constant powers become products and roots: a driver's `pow` is 100 times slower."""
-    if exponent.op != "const" or base.tier is Tier.HOST:
-        return elementwise("pow", base, exponent)
-    power = constant_value(exponent)
-    if power == 0 or abs(power) > 8 or not (power.is_integer() or abs(power) in (0.25, 0.5, 1.5)):
-        return elementwise("pow", base, exponent)
-    base = cast(base, base.precision)
-    if power < 0:
-        return 1 / base**-power
-    if power == 1:
-        return base
-    if power < 1:
-        return elementwise("sqrt", base ** (2 * power))
-    if power % 2:
-        return base ** (power - 1) * base
-    half = base ** (power / 2)
-    return half * half
-
-
 def reachable(roots: Iterable[Node]) -> list[Node]:
     """Every node that `roots` depend on, arguments first. Works at any depth."""
     seen = dict.fromkeys(roots)
@@ -499,4 +350,4 @@ def reachable(roots: Iterable[Node]) -> list[Node]:
             if arg not in seen:
                 seen[arg] = None
                 stack.append(arg)
-    return sorted(seen, key=lambda node: node.index)
+    return sorted(seen, key=attrgetter("index"))

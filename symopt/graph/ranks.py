@@ -31,7 +31,7 @@ class Spread:
 
 def spread_of(x: Node) -> Spread | None:
     """How the tensors that `x` is computed from, element by element, are spread."""
-    spreads = x.graph.spreads
+    spreads: dict[Node, Spread] = x.graph.spreads
     stack, seen = [x] if spreads else [], {x}
     while stack:
         node = stack.pop()

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from symopt.errors import GraphError
-from symopt.graph.functions import equal, sqrt, where
+from symopt.graph.functions import equal, isfinite, sqrt, stop_gradient, where
 from symopt.graph.layout import broadcast_to, reshape, transpose
 from symopt.graph.node import (
     FLOAT32,
@@ -28,6 +28,10 @@ from symopt.graph.node import (
 from symopt.graph.operations import IDENTITIES
 from symopt.graph.products import product
 from symopt.graph.ranks import Spread, exchanged, refuse_shard, shard_of, spread_of
+
+# Scaled by these, squares neither overflow nor underflow where the plain ones do. See `norm`.
+_SHRINK, _GROW = 2.0**-96, 2.0**80
+_SMALL_NORM, _LEAST_NORM = 2.0**-30, 2.0**-75
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 Tensors: TypeAlias = Node | Iterable[Node]
@@ -66,16 +70,49 @@ def mean(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
     counts = [
         _whole("add", _ones(t))
         if _is_masked(t)
-        else where(_gate(t, masks=False), length_node(t.graph, t.size), 0.0)
+        else where(_predicate(t, masks=False), length_node(t.graph, t.size), 0.0)
         for t in tensors
     ]
     return total / _joint("add", [cast(count, total.dtype) for count in counts], tensors)
 
 
 def norm(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
-    """The Euclidean norm, over the same elements as `sum`."""
-    squares = x * x if isinstance(x, Node) else [tensor * tensor for tensor in x]
-    return sqrt(sum(squares, axis, keepdims=keepdims))
+    """The Euclidean norm, over the same elements as `sum`. It is finite if the true norm is.
+
+    float32 squares overflow from 2e19, so the same pass also sums the squares of scaled values.
+    """
+    x = x if isinstance(x, Node) else list(x)
+    plain = _scaled_norm(x, 1, axis, keepdims)
+    if all(tensor.precision == FLOAT64 for tensor in ([x] if isinstance(x, Node) else x)):
+        return plain
+    large = stop_gradient(_scaled_norm(x, _SHRINK, axis, keepdims))
+    guarded = where(isfinite(plain), plain, large)
+    plain.graph.unguarded[guarded] = plain
+    return guarded
+
+
+def norm_to_divide_by(x: Node) -> Node:
+    """`norm`, also right where squares underflow. It is zero where float32's would all be zero."""
+    usual, graph = norm(x), x.graph
+    guarded = usual
+    if x.precision != FLOAT64:
+        small = _scaled_norm(x, _GROW, None, False)
+        is_small, is_zero = usual < _SMALL_NORM, small < _LEAST_NORM
+        guarded = where(is_small, where(is_zero, 0, small), usual)
+        graph.unguarded[guarded] = graph.unguarded[usual]
+        graph.flush_safe.update((is_small, is_zero))
+    graph.flush_safe.add(guarded)
+    return guarded
+
+
+def _scaled_norm(x: Node | list[Node], scale: float, axis: Axis, keepdims: bool) -> Node:
+    def square(tensor: Node) -> Node:
+        scaled = tensor if scale == 1 else tensor * scale
+        return scaled * scaled
+
+    squares = square(x) if isinstance(x, Node) else list(map(square, x))
+    root = sqrt(sum(squares, axis, keepdims=keepdims))
+    return root if scale == 1 else root * (1 / scale)
 
 
 def row_sum(x: Node) -> Node:
@@ -138,7 +175,7 @@ def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool) -> Node:
             derive("row_reduce", (x,), Reduction(op, first_axis=axes[0]), shape=kept), shape
         )
     if 0 in axes and _is_masked(x):
-        x = broadcast_to(where(_gate(x, masks=True), x, IDENTITIES[op]), x.shape)
+        x = broadcast_to(where(_predicate(x, masks=True), x, IDENTITIES[op]), x.shape)
     if op == "add" and axes[-1] == len(axes) - 1:
         return product([x], shape, Contraction(0, math.prod(x.shape[: len(axes)])))
     first = x.ndim - len(axes)
@@ -151,7 +188,7 @@ def _whole(op: str, x: Node) -> Node:
     x = cast(x, x.precision)
     if x.tier is Tier.HOST:
         return x
-    args, attr = (x, _gate(x, masks=True)), Reduction(op, _selecting(x, masks=True))
+    args, attr = (x, _predicate(x, masks=True)), Reduction(op, _selecting(x, masks=True))
     return derive("reduce", args, attr, shape=(), conditions=scalar_conditions(x))
 
 
@@ -160,7 +197,7 @@ def _selecting(x: Node, masks: bool) -> tuple[Node, ...]:
     return tuple(c for c in x.conditions if not is_flag(c) and (masks or not c.shape))
 
 
-def _gate(x: Node, masks: bool) -> Node:
+def _predicate(x: Node, masks: bool) -> Node:
     return all_of(x.graph, _selecting(x, masks))
 
 

@@ -12,6 +12,8 @@ from symopt.graph.graph import Graph
 from symopt.graph.indexing import index_limits
 from symopt.graph.lengths import BATCH
 from symopt.graph.node import Node, as_node, reachable, unwrap
+from symopt.graph.settings import Cell
+from symopt.graph.subnormals import flush_floors
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,24 @@ class Step:
         """By position among the inputs, the axis that tells the batch size."""
         shapes = enumerate(node.shape for node in self.inputs)
         return {position: shape.index(BATCH) for position, shape in shapes if BATCH in shape}
+
+    @cached_property
+    def flush_floors(self) -> dict[Cell, float] | None:
+        """The least value of each hyperparameter at which subnormals may be flushed to zero.
+
+        None if they never may. Flushing spares a CPU a tenfold slowdown as moments decay.
+        """
+        return flush_floors(self.nodes)
+
+    def may_flush_subnormals(self) -> bool:
+        """Whether, with the present settings, flushing them changes no more than rounding does."""
+        if self.flush_floors is None:
+            return False
+        for (setting, position), least in self.flush_floors.items():
+            value = setting.value if position is None else setting.value[position]
+            if not isinstance(value, int | float) or value < least:
+                return False
+        return True
 
     def batch_size(self, values: Sequence[Any]) -> int:
         """That of the first value which tells one."""
@@ -59,18 +79,24 @@ def select_step(
 
     nodes = reachable(update_nodes + output_nodes)
     assignments: dict[Node, Node] = {}
+    variables, fed, uses_batch = [], set(), False
     for node in nodes:
-        if node.op == "assign":
+        op = node.op
+        if op == "assign":
             variable = node.assignment.variable
             if unwrap(node.args[2]) is not assignments.get(variable, variable):
                 raise GraphError(f"{variable!r} has two independent updates in one step.")
             assignments[variable] = node
-    fed = {node.tensor for node in nodes if node.op in ("input", "present", "indexed_rows")}
+        elif op == "variable":
+            variables.append(node)
+        elif op in ("input", "present", "indexed_rows"):
+            fed.add(node.tensor)
+        elif op == "batch":
+            uses_batch = True
     inputs = [node for node in graph.inputs.values() if node.tensor in fed]
-    uses_batch = any(node.op == "batch" or BATCH in node.shape for node in nodes)
+    uses_batch = uses_batch or any(BATCH in shape for shape in {node.shape for node in nodes})
     if uses_batch and not any(BATCH in node.shape for node in inputs):
         raise GraphError("This step uses the batch size, but none of the inputs that tell it.")
-    variables = [node for node in nodes if node.op == "variable"]
     return Step(graph, nodes, assignments, output_nodes, inputs, variables)
 
 

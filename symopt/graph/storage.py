@@ -25,7 +25,7 @@ class Storage:
     state_dtype: str = "float32"
     rounding: str = "stochastic"  # of a 16-bit weight; narrow state always rounds stochastically
     seed: int = 0
-    listed: bool = False  # whether steps touch some rows only
+    sparse: bool = False  # whether steps touch some rows only
 
     stage: ClassVar[str] = "storage"
 
@@ -40,11 +40,11 @@ class Storage:
         if exact or math.prod(shape) < LEAST_NARROWED:
             return weight.precision
         # A block stays within a row, so short rows would spend more on scales than they save.
-        short = block_rows(shape)[1] < BLOCK or (self.listed and weight.ndim == 1)
+        short = block_rows(shape)[1] < BLOCK or (self.sparse and weight.ndim == 1)
         return EIGHT_BIT if self.state_dtype == "8bit" and not short else BFLOAT16
 
     def companion(self, weight: Node) -> tuple[str, DType] | None:
-        """The slot and dtype of the state that holds what `weight` is too narrow for."""
+        """The name and dtype of the state that holds what `weight` is too narrow for."""
         if weight.tensor.storage not in (BFLOAT16, FLOAT16):
             return None
         companions = {"master": ("master", FLOAT32), "kahan": ("compensation", BFLOAT16)}
@@ -57,6 +57,7 @@ class Storage:
         else:
             spacing = abs(weight) * 2**-7 + (2**-24 if weight.tensor.storage == FLOAT16 else 0)
             value = where(abs(companion) <= spacing, weight + companion, weight)
+        weight.graph.flush_safe.add(value.args[0])  # either choice is within a rounding
         return derive("refined", (weight.graph.label(value, "full_weight"), weight))
 
     def remainder(self, weight: Node, value: Node) -> Node:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar, Protocol
 
 from symopt.errors import GraphError
-from symopt.graph.graph import Graph
+from symopt.graph.graph import Graph, graph_of
 from symopt.graph.node import Node
 from symopt.optimizers.scope import Scope
 
@@ -45,7 +45,7 @@ class Averaging:
 
     def offer_average(self, weight: Node, average: Node) -> None:
         """`average` is an expression of variables, as they are between steps."""
-        scope = weight.graph.scope
+        scope = graph_of(weight).scope
         scope.averages.setdefault(self, {})[scope.graph.lookup(weight)] = average
         scope.graph.expose("average", average, weight)
 

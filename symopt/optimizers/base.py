@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from symopt.errors import GraphError, SettingError
-from symopt.graph.graph import Graph
+from symopt.graph.graph import Graph, graph_of
 from symopt.graph.node import Node
 from symopt.graph.storage import ROUNDINGS, STATE_DTYPES
 from symopt.optimizers.config import prepare_config, write_config
@@ -131,7 +131,7 @@ class Optimizer(Grouped):
         `variables` are those to train, by default all that `loss` has a gradient by, and `exclude`
         those to leave out. Both take nodes or names.
         """
-        reached, graph = trainable(loss), loss.graph
+        reached, graph = trainable(loss), graph_of(loss)
         chosen = reached if variables is None else _looked_up(variables, graph)
         left_out = set(_looked_up(exclude, graph))
         weights = [weight for weight in dict.fromkeys(chosen) if weight not in left_out]

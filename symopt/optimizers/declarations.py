@@ -82,6 +82,8 @@ class Hyper(Declaration):
         *,
         scaled_by: str | None = None,
     ) -> None:
+        if scaled_by not in (None, *_MULTIPLIERS.values()):
+            raise SettingError(f"scaled_by is 'lr_mult' or 'decay_mult', not {scaled_by!r}.")
         self.default = default
         self.length = len(default) if isinstance(default, tuple) else None
         self.scaled_by = scaled_by
@@ -147,8 +149,8 @@ class Option(Declaration):
             for choice in choices:
                 if _spelling(choice) == _spelling(value):
                     return choice
-            listed = " or ".join(map(repr, choices))
-            raise SettingError(f"{label} must be {listed}, but is {value!r}.")
+            allowed = " or ".join(map(repr, choices))
+            raise SettingError(f"{label} must be {allowed}, but is {value!r}.")
         if not isinstance(self.default, int | float):
             return value
         number = as_number(value)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import graphlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from symopt.errors import GraphError
-from symopt.graph.graph import Graph
+from symopt.graph.graph import Graph, for_count, graph_of
 from symopt.graph.node import FLOAT64, Node, all_of, as_node, cast, is_flag, unwrap
 from symopt.graph.storage import Storage
 from symopt.optimizers.groups import Grouped
 from symopt.optimizers.hypers import Hypers
+from symopt.optimizers.journal import Journal
 from symopt.optimizers.scope import Scope
 from symopt.optimizers.stages import Constraint, Regularizer, Transform, WeightTransform
 
@@ -41,23 +43,30 @@ def build_updates(
     live = {seen: _prepare(w, pairs[w], hypers[w]) for w, seen in stored.items()}
     users = _transform_users({seen: hypers[w] for w, seen in stored.items()}, before)
     _refuse_split(scope, live, [optimizer, *users])
+    journal = Journal(graph)
     with scope.building([*users, optimizer, *after]):
-        flags = _transform(live, users, graph)
+        _transform(live, users, journal)
         updates = _apply_rule(optimizer, rule, live, graph)
         for stage in after:
-            updates = {weight: stage.follow(new, graph) for weight, new in updates.items()}
+            journal.finish_stage(live)
+            for weight, new in updates.items():
+                updates[weight] = _checked_update(stage, weight, stage.follow(new, graph))
+        journal.finish_stage(live)
+    others = journal.left_out_of(updates.values())
+    results = [updates[stored[w]] if w in stored else graph.update(w, w) for w in pairs]
     step = scope.global_step()
-    advance = [graph.update(step, step + 1, where=all_of(graph, flags) if flags else None)]
-    return [
-        graph.carry(updates[stored[w]] if w in stored else graph.update(w, w), advance)
-        for w in pairs
-    ]
+    flags = for_count(step, tuple(journal.flags))
+    advance = graph.update(step, step + 1, where=all_of(graph, flags) if flags else None)
+    # What belongs to none of these weights runs with any of them.
+    own = [others.pop(graph.lookup(weight), ()) for weight in pairs]
+    shared = graph.carry(advance, itertools.chain.from_iterable(others.values()))
+    return [graph.carry(new, [shared, *more]) for new, more in zip(results, own, strict=True)]
 
 
 def _stored(weight: Node, grad: Node, h: Hypers) -> Node:
     """The weight as rules see it. This runs before any stage makes state for it."""
     sparse = any(condition.op == "indexed_rows" for condition in grad.conditions)
-    return weight.graph.store_as(weight, Storage(h.state_dtype, h.rounding, h.seed, sparse))
+    return graph_of(weight).store_as(weight, Storage(h.state_dtype, h.rounding, h.seed, sparse))
 
 
 def _prepare(weight: Node, grad: Node, h: Hypers) -> Node:
@@ -147,34 +156,39 @@ def _refuse_split(scope: Scope, live: Iterable[Node], stages: Iterable[Any]) -> 
 
 
 def _transform(
-    grads: dict[Node, Node], users: dict[Transform, list[Node]], graph: Graph
-) -> tuple[Node, ...]:
-    """Replace `grads` by their transforms. Returns the flags on which the whole step depends."""
-    flags: list[Node] = []
+    grads: dict[Node, Node], users: dict[Transform, list[Node]], journal: Journal
+) -> None:
+    """Replace `grads` by their transforms."""
+    graph = journal.graph
     for transform, weights in users.items():
-        given = [grads[weight] for weight in weights]
-        results = transform.transform_multiple(weights, given, graph)
-        for weight, result in zip(weights, results, strict=True):
+        given = {weight: grads[weight] for weight in weights}
+        start = len(graph.history)
+        results = transform.transform_multiple(weights, list(given.values()), graph)
+        for (weight, grad), result in zip(given.items(), results, strict=True):
             if not isinstance(result, Node) or result.shape != weight.shape:
                 raise GraphError(f"{transform!r} gave {result!r} as the gradient of {weight!r}.")
-            grads[weight] = result
+            # A result that was reshaped, or not computed from `grad`, still covers the same rows.
+            lost = [c for c in grad.conditions if c not in result.conditions]
+            grads[weight] = functools.reduce(graph.when, lost, result)
+        journal.finish_stage(given, transform)
         if transform.whole_step:
-            known = {condition for grad in given for condition in grad.conditions}
-            flags += [c for c in results[0].conditions if is_flag(c) and c not in known]
-    return tuple(flags)
+            known = {condition for grad in given.values() for condition in grad.conditions}
+            journal.add_flags(
+                [c for c in results[0].conditions if is_flag(c) and c not in known], start
+            )
 
 
 def _apply_rule(
     optimizer: Grouped, rule: MakeMultiple, grads: dict[Node, Node], graph: Graph
 ) -> dict[Node, Node]:
-    if not grads:
-        return {}
-    results = rule(list(grads), list(grads.values()), graph)
-    updates = dict(zip(grads, results, strict=True))
-    for weight, new in updates.items():
-        if not isinstance(new, Node) or unwrap(new).op != "assign" or new.name != weight.name:
-            raise GraphError(
-                f"{type(optimizer).__name__} gave {new!r} for {weight!r}; a rule returns "
-                "graph.update(weight, ...)."
-            )
-    return updates
+    results = rule(list(grads), list(grads.values()), graph) if grads else []
+    return {w: _checked_update(optimizer, w, new) for w, new in zip(grads, results, strict=True)}
+
+
+def _checked_update(stage: object, weight: Node, new: object) -> Node:
+    if not isinstance(new, Node) or unwrap(new).op != "assign" or new.name != weight.name:
+        raise GraphError(
+            f"{type(stage).__name__} gave {new!r} for {weight!r}; a rule returns "
+            "graph.update(weight, ...), and a later stage that or what it was given."
+        )
+    return new

@@ -1,12 +1,10 @@
 """An optimizer from a list of sympy assignments."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from symopt.errors import GraphError, SettingError
-from symopt.graph.functions import not_equal, where
 from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, Node, cast
 from symopt.optimizers.base import Optimizer
@@ -51,7 +49,7 @@ class Rule(Optimizer):
         fragile = cancelling(self._state, assignments)
         for symbol, given in self._state.items():
             initial = self._initial[symbol]
-            if initial.symbols:  # NaN marks it as unset, which 8 bits cannot hold
+            if initial.symbols:
                 self._state[symbol] = replace(given, kind="exact")
             else:
                 value = float(initial.expression)
@@ -61,7 +59,7 @@ class Rule(Optimizer):
                     else infer_kind(symbol, value, assignments, grad, hyper)
                 )
                 self._state[symbol] = replace(given, initial=value, kind=kind)
-        vars(self)["joint"] = any(formula.joint for _, formula in self._steps)
+        vars(self)["joint"] = any(f.joint for _, f in [*self._initial.items(), *self._steps])
         super().__init__(**{symbol.name: value for symbol, value in hyper.items()}, **options)
 
     def definition(self) -> dict[str, Any]:
@@ -116,13 +114,14 @@ class Rule(Optimizer):
         values |= {self._weight: list(weights), self._grad: list(grads)}
         if self._count is not None:
             values[self._count] = [cast(graph.count(self, weight), FLOAT64) for weight in weights]
-        variables = {s: [self._variable(s, w, graph) for w in weights] for s in self._state}
-        for symbol, kept in variables.items():
-            values[symbol] = kept
-            if self._initial[symbol].symbols:
-                # Unset state is NaN, since a sparse row's first step need not be the tensor's.
-                first = zip(kept, self._initial[symbol].build(graph, values), strict=True)
-                values[symbol] = [where(not_equal(old, old), new, old) for old, new in first]
+        variables = {}
+        for symbol, state in self._state.items():
+            first = self._initial[symbol]
+            initial = first.build(graph, values) if first.symbols else [state.initial] * len(grads)
+            values[symbol] = variables[symbol] = [
+                graph.state(self, w, symbol.name, per=state.per, kind=state.kind, initial=value)
+                for w, value in zip(weights, initial, strict=True)
+            ]
 
         def on_gradient_rows(position: int, value: Node) -> Node:
             grad = grads[position]
@@ -139,12 +138,6 @@ class Rule(Optimizer):
             )
             for i, w in enumerate(weights)
         ]
-
-    def _variable(self, symbol: Any, weight: Node, graph: Graph) -> Node:
-        state = self._state[symbol]
-        initial = state.initial if isinstance(state.initial, float) else math.nan
-        kind = state.kind or "exact"
-        return graph.state(self, weight, symbol.name, per=state.per, kind=kind, initial=initial)
 
 
 def _first_values(label: str, given: Any) -> dict[Any, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from symopt.errors import SettingError
-from symopt.graph.graph import Kind, Per
+from symopt.graph.state import Kind, Per
 from symopt.optimizers.declarations import NON_NEGATIVE, POSITIVE, Hyper
 from symopt.optimizers.schedules import is_sympy
 

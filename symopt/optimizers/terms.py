@@ -1,6 +1,7 @@
 """Terms that several rules have in common."""
 
 from symopt.graph.functions import maximum, not_equal, sqrt, where
+from symopt.graph.graph import graph_of
 from symopt.graph.node import Node
 from symopt.graph.reductions import mean
 
@@ -48,5 +49,5 @@ def on_rows_of(grad: Node, value: Node) -> Node:
     """`value` on the rows that `grad` lists, so that a reduction of it leaves out the others."""
     for condition in grad.conditions:
         if condition.shape:
-            value = grad.graph.when(value, condition)
+            value = graph_of(grad).when(value, condition)
     return value

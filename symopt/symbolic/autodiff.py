@@ -12,17 +12,18 @@ import numpy as np
 from symopt.errors import GraphError
 from symopt.graph import reductions
 from symopt.graph.functions import equal, where
+from symopt.graph.graph import graph_of
 from symopt.graph.indexing import listed_rows, lookup, scatter
 from symopt.graph.layout import broadcast_to, reshape, transpose
 from symopt.graph.lengths import Shape
-from symopt.graph.node import Contraction, Node, Tier, as_node, cast, constant, reachable
+from symopt.graph.node import BOOL, Contraction, Node, Tier, as_node, cast, constant, reachable
 from symopt.graph.operations import OPERATIONS
 from symopt.graph.products import product
 
 
 def grad(loss: Node, variables: Iterable[Node | str]) -> list[Node]:
     """The gradient of the scalar `loss` by each of `variables`, which may also be inputs."""
-    path, graph = _differentiable(loss), loss.graph
+    path, graph = _differentiable(loss), graph_of(loss)
     if isinstance(variables, Node | str):
         raise GraphError(f"grad takes a list of variables: pass [{variables!r}].")
     wanted = [graph.lookup(v) if isinstance(v, str) else as_node(v, graph) for v in variables]
@@ -44,7 +45,11 @@ def grad(loss: Node, variables: Iterable[Node | str]) -> list[Node]:
                 part = cast(_pull(node, position, adjoints[node]), arg.dtype)
                 adjoints[arg] = adjoints[arg] + part if arg in adjoints else part
                 users.get(arg, []).append(node)
-    return [_finished(adjoints[v], v, users[v], loss) for v in wanted]
+    grads = [_finished(adjoints[v], v, users[v], loss) for v in wanted]
+    # Which side of a kink a subnormal activation falls on is as arbitrary as any rounding.
+    kinks = (node for node in reachable([loss, *grads]) if node.dtype == BOOL or node.op == "sign")
+    graph.flush_safe.update(kinks)
+    return grads
 
 
 def trainable(loss: Node) -> list[Node]:
@@ -70,7 +75,7 @@ def _varying(node: Node) -> Sequence[Node]:
 
 
 def _finished(adjoint: Node, variable: Node, users: list[Node], loss: Node) -> Node:
-    graph, gradient = loss.graph, broadcast_to(adjoint, variable.shape)
+    graph, gradient = graph_of(loss), broadcast_to(adjoint, variable.shape)
     if gradient.tier is Tier.HOST:
         gradient = reshape(broadcast_to(gradient, (1,)), ())
     conditions = [c for c in loss.conditions if c not in gradient.conditions]
@@ -104,11 +109,8 @@ def _unbroadcast(adjoint: Node, full: Shape, shape: Shape) -> Node:
 def _reduction(node: Node, position: int, adjoint: Node) -> Node:
     """Equal extremes share the gradient, as in torch.amax."""
     x = node.args[0]
-    chosen = (
-        node.args[1]
-        if node.op == "reduce" and any(c.shape for c in node.reduction.conditions)
-        else None
-    )
+    is_masked = node.op == "reduce" and any(c.shape for c in node.reduction.conditions)
+    chosen = node.args[1] if is_masked else None
     if node.reduction.op != "add":
         chosen = equal(x, node) if chosen is None else equal(x, node) & chosen
         axes = None if node.op == "reduce" else tuple(range(node.reduction.first_axis, x.ndim))
@@ -117,10 +119,8 @@ def _reduction(node: Node, position: int, adjoint: Node) -> Node:
 
 
 def _total(node: Node, position: int, adjoint: Node) -> Node:
-    if (
-        node.reduction.op == "add"
-    ):  # a term whose input is absent was left out, so it has no gradient
-        return functools.reduce(node.graph.when, node.args[position].conditions, adjoint)
+    if node.reduction.op == "add":  # a term whose input is absent has no gradient
+        return functools.reduce(graph_of(node).when, node.args[position].conditions, adjoint)
     ties = reductions.sum([equal(term, node) for term in node.args])
     return where(equal(node.args[position], node), adjoint / ties, 0.0)
 

@@ -60,14 +60,14 @@ class Equations:
 
 
 def _shown(node: Node) -> Node:
-    """`node` without what changes no equation: conversions, checks and the floor of an epsilon."""
-    while node.op in _TRANSPARENT or (
-        node.op == "maximum"
-        and node.args[1].op == "const"
-        and constant_value(node.args[1]) == _LEAST_NORMAL
-    ):
+    """`node` without what changes no equation: conversions, checks, and guards of the range."""
+    while True:
+        node = node.graph.unguarded.get(node, node)
+        is_floor = node.op == "maximum" and node.args[1].op == "const"
+        is_floor = is_floor and constant_value(node.args[1]) == _LEAST_NORMAL
+        if node.op not in _TRANSPARENT and not is_floor:
+            return node
         node = node.args[0]
-    return node
 
 
 def _conditions(assign: Node) -> list[Node]:

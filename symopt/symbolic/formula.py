@@ -11,11 +11,10 @@ import sympy
 from symopt.errors import GraphError
 from symopt.graph import functions as f
 from symopt.graph import reductions
-from symopt.graph.graph import Graph
-from symopt.graph.node import Node, Tier, as_node
+from symopt.graph.node import Node, NodeTable, Tier, as_node
 
 
-def _folded(operation: Callable[[Node, Node], Node]) -> Callable[..., Node]:
+def _reduced(operation: Callable[[Node, Node], Node]) -> Callable[..., Node]:
     return lambda *operands: functools.reduce(operation, operands)
 
 
@@ -37,7 +36,7 @@ def _size(x: Node) -> Node:
 # By the name of sympy's class, or of a function in `symopt.symbolic.functions`.
 ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "Abs": f.abs,
-    "And": _folded(operator.and_),
+    "And": _reduced(operator.and_),
     "atan": f.arctan,
     "atan2": f.arctan2,
     "ceiling": f.ceil,
@@ -53,11 +52,11 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "LessThan": operator.le,
     "log": f.log,
     "log1p": f.log1p,
-    "Max": _folded(f.maximum),
-    "Min": _folded(f.minimum),
+    "Max": _reduced(f.maximum),
+    "Min": _reduced(f.minimum),
     "Mod": operator.mod,
     "Not": operator.invert,
-    "Or": _folded(operator.or_),
+    "Or": _reduced(operator.or_),
     "Piecewise": _piecewise,
     "Pow": operator.pow,
     "sign": f.sign,
@@ -106,7 +105,7 @@ class Formula:
 
     def build(
         self,
-        graph: Graph,
+        graph: NodeTable,
         values: Mapping[Any, Sequence[Node]],
         before_reducing: Callable[[int, Node], Node] = lambda position, value: value,
     ) -> list[Node]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import sympy
 
-from symopt.graph.graph import Kind
+from symopt.graph.state import Kind
 
 
 def infer_kind(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import symopt as so
-from symopt.graph.node import elementwise
+from symopt.graph.elementwise import elementwise
 from symopt.graph.operations import OPERATIONS
 from tests.reference import assert_matches_evaluator, random_feeds
 

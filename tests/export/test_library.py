@@ -6,7 +6,7 @@ import pyopencl.array
 import pytest
 
 import symopt as so
-from symopt.graph.node import elementwise
+from symopt.graph.elementwise import elementwise
 from symopt.graph.operations import OPERATIONS
 from symopt.graph.settings import Setting
 from tests.closeness import assert_same_change

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import symopt as so
-from symopt.graph.node import elementwise
+from symopt.graph.elementwise import elementwise
 from symopt.graph.operations import OPERATIONS
 from tests.closeness import assert_same_change
 

@@ -12,6 +12,7 @@ from symopt.codegen.passes.dataflow import is_resident, keeps_blocks, value_args
 from symopt.codegen.passes.fusion import Pass, Result, is_one_row
 from symopt.errors import GraphError
 from symopt.graph.coding import is_blocked, stream_of
+from symopt.graph.graph import graph_of
 from symopt.graph.lengths import is_batched, length_at
 from symopt.graph.node import TRANSPARENT, DType, Node, Shape, Tier, broadcasts_to, row_shape
 
@@ -239,7 +240,7 @@ class _Extraction:
         return Place("snapshot" if source in self._pass.snapshots else "variable", source)
 
     def _keys(self, node: Node) -> int:
-        return self._operand(Place("keys", node.graph.inputs[node.tensor.name]))
+        return self._operand(Place("keys", graph_of(node).inputs[node.tensor.name]))
 
     def _indexed(self, node: Node, guards: tuple[int, ...]) -> int:
         *table, indices = value_args(node)

@@ -1,7 +1,7 @@
 """Adam, and the rules that keep its two moments."""
 
 from symopt.graph.functions import maximum, sqrt, where
-from symopt.graph.graph import Graph
+from symopt.graph.graph import Graph, graph_of
 from symopt.graph.node import Node
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.declarations import BETA, NON_NEGATIVE, Epsilon, Hyper, Option
@@ -27,8 +27,8 @@ def adam_moments(
     owner: Optimizer, weight: Node, grad: Node, betas: tuple[Node, ...]
 ) -> dict[Node, Node]:
     """The two moments, each with its new value."""
-    m = weight.graph.state(owner, weight, "exp_avg")
-    v = weight.graph.state(owner, weight, "exp_avg_sq", kind="square")
+    m = graph_of(weight).state(owner, weight, "exp_avg")
+    v = graph_of(weight).state(owner, weight, "exp_avg_sq", kind="square")
     return {m: running_mean(m, grad, betas[0]), v: running_square(v, grad, betas[1])}
 
 

@@ -4,9 +4,9 @@ import operator
 from collections.abc import Callable
 
 from symopt.graph.functions import equal, where
-from symopt.graph.graph import Graph
+from symopt.graph.graph import Graph, graph_of
 from symopt.graph.node import Node
-from symopt.graph.reductions import norm
+from symopt.graph.reductions import norm_to_divide_by
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.declarations import BETA, NON_NEGATIVE, POSITIVE, Epsilon, Hyper, Option
 from symopt.optimizers.rules.adam import adam_moments
@@ -15,9 +15,9 @@ from symopt.optimizers.terms import add_decay, bias_correction, corrected_root, 
 
 def _trust_ratio(weight: Node, direction: Node, ratio: Callable[[Node, Node], Node]) -> Node:
     """The `ratio` of the two norms, or 1 where either is zero."""
-    graph = weight.graph
-    weight_norm = graph.label(norm(on_rows_of(direction, weight)), "weight_norm")
-    direction_norm = graph.label(norm(direction), "direction_norm")
+    graph = graph_of(weight)
+    weight_norm = graph.label(norm_to_divide_by(on_rows_of(direction, weight)), "weight_norm")
+    direction_norm = graph.label(norm_to_divide_by(direction), "direction_norm")
     undefined = equal(weight_norm, 0) | equal(direction_norm, 0)
     return graph.expose(
         "trust_ratio", where(undefined, 1, ratio(weight_norm, direction_norm)), weight

@@ -52,4 +52,6 @@ class Rprop(Optimizer):
         factor = where(agreement > 0, h.etas[1], where(agreement < 0, h.etas[0], 1))
         new_size = clip(where(size < 0, h.lr, size) * factor, *h.step_sizes)
         g = where(agreement < 0, 0, grad)
-        return graph.update(weight, weight - sign(g) * new_size, {previous: g, size: new_size})
+        # As in torch, an element whose gradient is NaN stays where it is.
+        change = where(g > 0, new_size, where(g < 0, -new_size, 0))
+        return graph.update(weight, weight - change, {previous: g, size: new_size})

@@ -1,0 +1,130 @@
+"""Python's operators and NumPy's methods on nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
+
+from symopt.errors import GraphError
+from symopt.graph.lengths import Shape
+
+# mypy: disable-error-code="no-any-return"
+
+
+class Functions(NamedTuple):
+    """What the operators stand for. These are built on nodes, so each graph supplies them."""
+
+    elementwise: Callable[..., Any]
+    power: Callable[..., Any]
+    matmul: Callable[..., Any]
+    lookup: Callable[..., Any]
+    reshape: Callable[..., Any]
+    transpose: Callable[..., Any]
+    sum: Callable[..., Any]
+    mean: Callable[..., Any]
+
+
+class Operators:
+    __slots__ = ()
+    __array_ufunc__ = None  # makes `numpy_scalar * node` call `__rmul__`
+
+    graph: Any
+
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Self:
+        return self.graph.functions.transpose(self, _sequence(axes) or None)
+
+    def reshape(self, *shape: Any) -> Self:
+        return self.graph.functions.reshape(self, _sequence(shape))
+
+    def __matmul__(self, other: Self) -> Self:
+        return self.graph.functions.matmul(self, other)
+
+    def __rmatmul__(self, other: Self) -> Self:
+        return self.graph.functions.matmul(other, self)
+
+    def __getitem__(self, indices: Self) -> Self:
+        if not isinstance(indices, Operators):
+            raise GraphError(f"{self!r} cannot be sliced: [] looks up rows by an integer input.")
+        return self.graph.functions.lookup(self, indices)
+
+    def sum(self, axis: int | Shape | None = None, *, keepdims: bool = False) -> Self:
+        return self.graph.functions.sum(self, axis, keepdims=keepdims)
+
+    def mean(self, axis: int | Shape | None = None, *, keepdims: bool = False) -> Self:
+        return self.graph.functions.mean(self, axis, keepdims=keepdims)
+
+    def __bool__(self) -> bool:
+        raise GraphError(f"{self!r} has no value until the step runs: use so.where, not `if`.")
+
+    def __add__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("add", self, other)
+
+    def __radd__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("add", other, self)
+
+    def __sub__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("sub", self, other)
+
+    def __rsub__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("sub", other, self)
+
+    def __mul__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("mul", self, other)
+
+    def __rmul__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("mul", other, self)
+
+    def __truediv__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("div", self, other)
+
+    def __rtruediv__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("div", other, self)
+
+    def __floordiv__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("floor", self / other)
+
+    def __mod__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("mod", self, other)
+
+    def __pow__(self, other: Self | float) -> Self:
+        return self.graph.functions.power(self, other)
+
+    def __rpow__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("pow", other, self)
+
+    def __neg__(self) -> Self:
+        return self.graph.functions.elementwise("neg", self)
+
+    def __abs__(self) -> Self:
+        return self.graph.functions.elementwise("abs", self)
+
+    def __lt__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("less", self, other)
+
+    def __le__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("less_equal", self, other)
+
+    def __gt__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("less", other, self)
+
+    def __ge__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("less_equal", other, self)
+
+    def __and__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("and", self, other)
+
+    def __or__(self, other: Self | float) -> Self:
+        return self.graph.functions.elementwise("or", self, other)
+
+    def __invert__(self) -> Self:
+        return self.graph.functions.elementwise("not", self)
+
+
+def _sequence(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """NumPy's methods take lengths one by one, or as one sequence."""
+    packed = len(arguments) == 1 and isinstance(arguments[0], Iterable)
+    return tuple(arguments[0]) if packed else arguments

@@ -1,0 +1,214 @@
+"""What a graph keeps for the stages of an optimizer: state, counts, and their storage."""
+
+import math
+from typing import Any, Literal, Protocol, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from symopt.errors import GraphError
+from symopt.graph.functions import not_equal, where
+from symopt.graph.node import (
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Node,
+    Shape,
+    Tensor,
+    as_node,
+    broadcasts_to,
+    cast,
+    derive,
+    row_shape,
+)
+from symopt.graph.operators import Functions
+from symopt.graph.storage import Storage
+from symopt.graph.tensor import (
+    weight_of,
+)
+from symopt.graph.variables import Variables
+
+Per = Literal["element", "row", "tensor", "step"]
+Kind = Literal["signed", "square", "exact"]
+
+_PERS, _KINDS = get_args(Per), get_args(Kind)
+_DEFAULT_STORAGE = Storage()
+
+
+class Owner(Protocol):
+    """An optimizer or transform, as the owner of state."""
+
+    @property
+    def stage(self) -> str: ...
+
+
+# Updates that happen without a rule's asking: by weight and variable, the owner and the new value.
+_Implied = dict[Node, dict[Node, tuple[Owner, Node]]]
+
+
+class States(Variables):
+    def __init__(self, functions: Functions) -> None:
+        super().__init__(functions)
+        self._stages: dict[tuple[str, str], Owner] = {}
+        self._storage: dict[Node, Storage] = {}  # by weight
+        self._counts: _Implied = {}
+        self._first_values: _Implied = {}
+        self._declared: dict[Node, tuple[Per, Kind]] = {}
+        self._started: dict[Node, Node] = {}  # state that starts from a node, as rules read it
+
+    def state(
+        self,
+        owner: Owner,
+        weight: Node,
+        slot: str,
+        *,
+        per: Per | None = None,
+        kind: Kind | None = None,
+        initial: Node | ArrayLike | None = None,
+    ) -> Node:
+        """The variable `weight/stage/slot`, made on first use: per element, signed and zero.
+
+        `per="step"` is one float64 that depends on hyperparameters and counts, kept on the host.
+        `kind` says how the state may be narrowed: a running mean is "signed", one of squares or
+        magnitudes "square", and what must keep every bit (a sum, an average) "exact".
+        `initial` is a number, an array, or a node whose value at an element's first step is taken.
+        """
+        weight = self._target(weight)
+        if per not in (None, *_PERS) or kind not in (None, *_KINDS):
+            raise GraphError(
+                f"State {slot!r} of {weight!r} has per={per!r}, kind={kind!r}; per is one of "
+                f"{', '.join(_PERS)}, and kind one of {', '.join(_KINDS)}."
+            )
+        name = self._state_name(owner, weight.name, slot)
+        variable = self.variables.get(name)
+        if variable is None:
+            variable = self._new_state(
+                name, weight, slot, per or "element", kind or "signed", initial
+            )
+        else:
+            self._require_same(variable, per, kind, initial)
+        if isinstance(initial, Node):
+            first = cast(as_node(initial, self), variable.dtype)
+            _require_fit(name, first.shape, variable.shape)
+            # Unset state is NaN, since a sparse row's first step need not be the tensor's.
+            value = where(not_equal(variable, variable), first, variable)
+            self._started[variable] = derive("refined", (value, variable))
+        if variable not in self._started:
+            return variable
+        self._first_values.setdefault(weight, {})[variable] = (owner, self._started[variable])
+        return self._started[variable]
+
+    def counter(self, owner: Owner, weight: Node | None, slot: str) -> Node:
+        """An integer that starts at 0: for one weight, or with `None` for the owner as a whole."""
+        weight = None if weight is None else self._target(weight)
+        name = self._state_name(owner, "" if weight is None else weight.name, slot)
+        if name not in self.variables:
+            return self._variable(Tensor(name, slot, INT64, owner=weight), ())
+        if self.variables[name].dtype != INT64:
+            raise GraphError(f"The name {name!r} is needed for a count; rename the state.")
+        return self.variables[name]
+
+    def count(self, owner: Owner, weight: Node) -> Node:
+        """The number of this step of `weight`: 1 on the first. It advances by itself."""
+        taken = self.counter(owner, weight, "step")
+        count = self.label(taken + 1, "step")
+        self._counts.setdefault(self._target(weight), {})[taken] = (owner, count)
+        return count
+
+    def store_as(self, weight: Node, storage: Storage) -> Node:
+        """Choose how `weight` and its state are kept. Rules should read what this returns."""
+        variable = self._target(weight)
+        self._storage[variable] = storage
+        companion = self._companion(variable)
+        if companion is None or weight is not variable:
+            return weight
+        return storage.refined(variable, companion)
+
+    def _new_state(
+        self, name: str, weight: Node, role: str, per: Per, kind: Kind, initial: Any
+    ) -> Node:
+        shape = (
+            weight.shape if per == "element" else row_shape(weight.shape) if per == "row" else ()
+        )
+        precision = FLOAT64 if per == "step" else weight.precision
+        fill, snapshot, kept = 0.0, None, kind
+        if isinstance(initial, Node):
+            fill, kept = math.nan, "exact"  # 8 bits cannot hold NaN
+        elif initial is not None:
+            array = np.asarray(initial)
+            if not np.can_cast(array.dtype, FLOAT64, "same_kind"):
+                raise GraphError(
+                    f"The first value of {name!r} must be a real number, an array of them or a "
+                    f"node, but is {initial!r:.80}."
+                )
+            if per == "row" and array.shape == shape[:1]:
+                array = array.reshape(shape)
+            _require_fit(name, array.shape, shape)
+            if array.size == 1:
+                fill = float(array.item())
+            else:
+                snapshot = self._snapshots.add(np.broadcast_to(array.astype(precision), shape))
+        on_host = per == "step"
+        storage = FLOAT64 if on_host else self._storage_of(weight).for_state(weight, per, kept)
+        tensor = Tensor(name, role, storage, fill, snapshot, weight, kept)
+        variable = self._variable(tensor, shape, on_host)
+        self._declared[variable] = (per, kind)
+        return variable
+
+    def _require_same(
+        self, variable: Node, per: Per | None, kind: Kind | None, initial: Any
+    ) -> None:
+        """Asking for state again may leave out how it is kept, but may not contradict that."""
+        tensor, (known_per, known_kind) = variable.tensor, self._declared.get(variable, ("", ""))
+        if initial is None or isinstance(initial, Node):
+            same_start = initial is None or variable in self._started
+        elif tensor.snapshot is None:
+            same_start = np.allclose(initial, tensor.fill, 0, 0, equal_nan=True)
+        else:
+            same_start = np.size(initial) > 1
+        if per not in (None, known_per) or kind not in (None, known_kind) or not same_start:
+            raise GraphError(
+                f"The state {variable!r} already exists with another `per`, `kind` or `initial`. "
+                "Give the new state a name of its own."
+            )
+
+    def _storage_of(self, variable: Node) -> Storage:
+        return self._storage.get(weight_of(variable), _DEFAULT_STORAGE)
+
+    def _companion(self, weight: Node) -> Node | None:
+        wanted = self._storage[weight].companion(weight) if weight in self._storage else None
+        if wanted is None:
+            return None
+        name = self._state_name(Storage, weight.name, wanted[0])
+        if name in self.variables:
+            return self.variables[name]
+        return self._variable(Tensor(name, *wanted, owner=weight), weight.shape)
+
+    def _with_noise(
+        self, weight: Node, values: dict[Node, Node], advance: bool
+    ) -> dict[Node, Node]:
+        """Keys the values that round stochastically on a count of the updates of `weight`."""
+        storage = self._storage_of(weight)
+        noisy = [target for target in values if storage.is_stochastic(self._target(target))]
+        if not noisy:
+            return values
+        draws = self.counter(Storage, weight, "draws")
+        key = (self.label(storage.salt(weight), "salt"), draws)
+        keyed = {target: derive("keyed", (cast(values[target], FLOAT32), *key)) for target in noisy}
+        return values | keyed | ({draws: draws + 1} if advance else {})
+
+    def _state_name(self, owner: Owner, weight_name: str, slot: str) -> str:
+        stage, number = owner.stage, 1
+        while self._stages.setdefault((weight_name, stage), owner) is not owner:
+            number += 1
+            stage = f"{owner.stage}_{number}"
+        name = f"{weight_name}/{stage}/{slot}" if weight_name else f"{stage}/{slot}"
+        known = self.variables.get(name)
+        if name in self.inputs or (known is not None and known.tensor.role != slot):
+            raise GraphError(f"The name {name!r} is needed for optimizer state; rename the tensor.")
+        return name
+
+
+def _require_fit(name: str, given: Shape, shape: Shape) -> None:
+    if not broadcasts_to(given, shape):
+        raise GraphError(f"The first value of {name!r} has shape {given}, but it needs {shape}.")
