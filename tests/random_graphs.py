@@ -63,7 +63,7 @@ class RandomGraph:
         sparse = bool(shape) and self._chance(0.3)
         weight = graph.variable(np.asarray(self.rng.standard_normal(shape)).astype(dtype))
         if dtype != "float64":
-            storage = Storage(choice(STATE_DTYPES), choice(ROUNDINGS), listed=sparse)
+            storage = Storage(choice(STATE_DTYPES), choice(ROUNDINGS), sparse=sparse)
             weight = graph.store_as(weight, storage)
         if sparse:
             grad = graph.sparse_input(shape, dtype, **choice(SPARSE_MODES))

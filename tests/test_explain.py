@@ -24,8 +24,8 @@ def test_explain_prints_the_equations_kernels_and_costs(capsys):
     assert printed == f"{explanation}\n"
     assert all(line in printed for line in opt.equations().text.splitlines())
     rows = [line.split() for line in printed.splitlines()]
-    assert ["reduce_0", "elements", "2", "8,000", "16,000", "8"] in rows
-    assert ["bytes", "written", "16,012", "4.00"] in rows
+    assert ["reduce_0", "elements", "2", "20,000", "16,000", "16"] in rows
+    assert ["bytes", "written", "16,024", "4.01"] in rows
 
 
 def test_a_sparse_step_is_given_as_a_function_of_its_rows():

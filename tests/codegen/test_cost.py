@@ -59,12 +59,13 @@ def test_a_global_norm_reads_the_gradients_once_more():
     size, chunks = 40_000, 3
     program = lowered(so.chain(so.ClipByGlobalNorm(1.0), so.SGD(0.1)), (size,))
     norm, combine, update = program.kernel_costs().values()
-    assert (norm.flops, norm.bytes_read, norm.bytes_written) == (2 * size, 4 * size, 4 * chunks)
-    assert (combine.flops, combine.bytes_read, combine.bytes_written) == (chunks, 4 * chunks, 4)
-    assert (update.bytes_read, update.bytes_written) == (8 * size + 4, 4 * size)
+    # There are two sums: of the squares, and of scaled squares that cannot overflow.
+    assert (norm.flops, norm.bytes_read, norm.bytes_written) == (5 * size, 4 * size, 8 * chunks)
+    assert (combine.flops, combine.bytes_read, combine.bytes_written) == (2 * chunks, 8 * chunks, 8)
+    assert (update.bytes_read, update.bytes_written) == (8 * size + 8, 4 * size)
     assert program.cost.launches == 3
     assert program.cost.bytes_moved == sum(each.bytes_moved for each in (norm, combine, update))
-    assert program.cost.scratch_bytes == 16 + 4  # the partial sums, aligned, and their total
+    assert program.cost.scratch_bytes == 3 * 16 + 4  # two sums and their totals, each aligned
 
 
 @pytest.mark.parametrize(("rows", "listed"), [(0, 0), (7, 7), ({"g": 7}, 7), (None, 50), (99, 50)])
