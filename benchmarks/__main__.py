@@ -13,7 +13,7 @@ from benchmarks.results import Results, load_all
 from benchmarks.row import SYMOPT, Setup
 from benchmarks.suites import SUITES
 from symopt.errors import DeviceError
-from symopt.runtime.driver import available_cores
+from symopt.runtime.process import available_cores
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -67,12 +67,12 @@ def _measure(suite: str, number: int, setup: Setup) -> Outcome:
 
 
 def describe_machine(device: str, threads: int) -> dict[str, Any]:
-    from symopt.runtime.devices import kind_of, open_device
+    from symopt.runtime.devices import open_device
 
     opened = open_device(device, threads, None)
     versions = {"Python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    kind = kind_of(opened.queue.device)
+    kind = "gpu" if opened.target.kind == "gpu" else "cpu"
     return {"device": opened.name, "kind": kind, "threads": threads, "versions": versions}

@@ -3,6 +3,8 @@
 import numpy as np
 
 import symopt as so
+from symopt.runtime import compiler
+from symopt.runtime.backends.opencl.kernels import build
 
 
 def sgd_step(shapes=((3,),), opt=None, **runtime):
@@ -21,6 +23,11 @@ def adam_step(shapes, **runtime):
 
 def ones(step):
     return {node: np.ones(node.shape, node.dtype) for node in step.step.inputs}
+
+
+def count_builds():
+    """Of kernels, in this process and on any back end."""
+    return build.cache_info().misses + sum("first_chunk" in text for _, text in compiler.loaded)
 
 
 def outcome(**runtime):

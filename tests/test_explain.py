@@ -89,10 +89,10 @@ def test_a_profile_takes_real_steps_and_times_each_kernel(schedule, known_bandwi
     assert result.step.launches == len(costs)
 
 
-def test_ctrl_c_within_a_profile_leaves_a_whole_step(known_bandwidth):
+def test_ctrl_c_within_a_profile_leaves_a_whole_step(known_bandwidth, monkeypatch):
     step = adam_step([(300,)], device="cpu")
-    enqueue = step._enqueue
-    step._enqueue = lambda *launch: (signal.raise_signal(signal.SIGINT), enqueue(*launch))[1]
+    wait = step._runner._wait
+    monkeypatch.setattr(step._runner, "_wait", lambda: (wait(), signal.raise_signal(signal.SIGINT)))
     with pytest.raises(KeyboardInterrupt):
         step.profile(ones(step))
     assert step.runtime.read("w0/adam/step") == 1
@@ -105,18 +105,11 @@ def test_the_evaluator_has_no_profile():
         step.profile(ones(step))
 
 
-@pytest.mark.parametrize("kind", ["cpu", "gpu"])
-def test_every_way_of_streaming_touches_each_word_once(backends, monkeypatch, kind):
-    monkeypatch.setattr(bandwidth, "kind_of", lambda device: kind)
-    device, elements = so.Runtime(so.Graph(), **backends[kind]).device, 200_003
-    traffic = bandwidth.Traffic(device, elements, read_only=2, read_write=1)
-    assert traffic.bytes == 4 * 4 * elements
-
-    def written():
-        device.memory.download(traffic.streams[2], words := np.empty(elements, np.uint32))
-        return words
-
-    for launch in traffic.launches:
-        traffic.launch, before = launch, written()
-        traffic.run()
-        np.testing.assert_array_equal(written(), before + 3)
+@pytest.mark.parametrize(("read_only", "read_write"), [(1, 3), (1, 0)])
+def test_traffic_moves_the_bytes_that_it_counts_in_one_pass(schedule, read_only, read_write):
+    device = so.Runtime(so.Graph(), **schedule).device
+    traffic = bandwidth.Traffic(device, 200_000, read_only, read_write)
+    assert traffic.bytes == 4 * 200_000 * (read_only + 2 * read_write)
+    for places in (1, 4):
+        costs = traffic.walk(places).runner.program.kernel_costs().values()
+        assert max(cost.bytes_moved for cost in costs) == pytest.approx(traffic.bytes, rel=1e-3)

@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import symopt as so
 import symopt.torch
 from symopt.codegen.target import as_target
-from symopt.runtime import launch
 from tests.closeness import assert_same_change
 from tests.front_ends import Bind, DropIn, Execute, Torch
+from tests.steps import count_builds
 
 BF16 = ml_dtypes.bfloat16
 RULE_FRONTS = [Execute, Bind, Torch]
@@ -361,8 +361,8 @@ def test_a_schedule_builds_nothing_and_takes_effect(front):
         for scheduler in schedulers:
             scheduler.step()
         if step == 0:
-            builds = launch.build.cache_info()
-    assert launch.build.cache_info() == builds
+            builds = count_builds()
+    assert count_builds() == builds
     assert_same_change(w, theirs, before=1, steps=10)
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from symopt.binding.arrays import named_arrays, slot_of
+from symopt.binding.identity import WriteableArrays
 from symopt.binding.plan import Form, Options, Plan, Slot
 from symopt.errors import InputError
 from symopt.graph.settings import Setting
 from symopt.optimizers.base import Optimizer
-from symopt.runtime.addresses import WriteableArrays
 from symopt.runtime.checkpoint import PathLike, open_checkpoint, values_of, write_checkpoint
 from symopt.runtime.feeds import is_device_array
 from symopt.runtime.overlap import refuse_shared_memory

@@ -147,7 +147,7 @@ class Plan:
     def runtime(self) -> Runtime:
         runtime = self.options.runtime(self.graph)
         orders = {w: s.order for w, s in zip(self.weights, self.slots, strict=True) if s.order}
-        if orders and runtime.queue is not None:
+        if orders and runtime.device.runs_kernels:
             bound = self.order_bound
             runtime.store.orders = {w: order for w, order in orders.items() if w not in bound}
         return runtime

@@ -33,7 +33,9 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--model", type=str.lower, choices=MODELS, default="gpt2", help="default: %(default)s"
     )
-    parser.add_argument("--device", help="cpu, gpu or part of a name that `symopt doctor` lists")
+    parser.add_argument(
+        "--device", help="host, cpu, gpu or part of a name that `symopt doctor` lists"
+    )
     parser.add_argument("--threads", type=int, help="cores for a CPU device (default: all)")
     parser.set_defaults(run=run)
 
@@ -44,9 +46,9 @@ def run(options: argparse.Namespace) -> int:
     _say("model", f"{options.model}: AdamW on {len(shapes)} tensors, {elements:,} parameters")
     step = _compile(shapes, device=options.device, threads=options.threads)
     runtime, cost = step.runtime, step.program.cost
-    if runtime.queue is None:
+    if not runtime.device.runs_kernels:
         raise so.InputError(
-            "The demo times kernels, and the NumPy evaluator has none: use cpu or gpu."
+            "The demo times kernels, and the NumPy evaluator has none: use host, cpu or gpu."
         )
     _say("device", runtime.device.name)
 
@@ -115,4 +117,5 @@ def _errors(runtime: so.Runtime, shapes: Shapes) -> Iterator[float]:
 def _seconds(step: so.Executable, feeds: dict[so.Node, Any]) -> float:
     start = time.perf_counter()
     step.execute(feeds)
+    step.runtime.wait()
     return time.perf_counter() - start

@@ -6,8 +6,10 @@ from typing import Any
 
 from symopt import __version__
 from symopt.errors import DeviceError
-from symopt.runtime import devices, driver
-from symopt.runtime.probe import Verdict, probe
+from symopt.runtime import devices
+from symopt.runtime.backends.opencl import device as opencl
+from symopt.runtime.backends.opencl.probe import Verdict, probe
+from symopt.runtime.process import available_cores
 
 
 def register(commands: Any) -> None:
@@ -23,11 +25,11 @@ def register(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     print(
         f"symopt {__version__}, Python {platform.python_version()}, {platform.system()} "
-        f"{platform.machine()}, usable cores: {driver.available_cores()}"
+        f"{platform.machine()}, usable cores: {available_cores()}"
     )
     verdicts = []
-    for device in devices.candidates():
-        print(f"\n{devices.kind_of(device)}: {devices.describe(device)}", flush=True)
+    for device in opencl.candidates():
+        print(f"\n{opencl.kind_of(device)}: {opencl.describe(device)}", flush=True)
         verdicts.append(probe(device, fresh=True))
         print(f"  {_traits(device)}\n  {_judgement(verdicts[-1])}")
     if verdicts and all(verdict.fault for verdict in verdicts):

@@ -9,15 +9,15 @@ from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
+from symopt.codegen.printers.text import comment
 from symopt.codegen.program import Program
 from symopt.errors import ExportError
-from symopt.export.arithmetic import refuse_python
 from symopt.export.folder import write_folder
 from symopt.export.manifest import manifest
 from symopt.export.plan import Plan
 from symopt.export.recording import recording, refuse_too_large
+from symopt.export.refusals import refuse_python
 from symopt.export.tables import program_text
-from symopt.export.text import comment
 from symopt.graph.tensor import as_bytes
 from symopt.symbolic.equations import Equations
 from symopt.symbolic.notation import symbol

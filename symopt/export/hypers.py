@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from symopt.export.text import exported_names
+from symopt.codegen.printers.text import exported_names
 from symopt.graph.graph import Graph
 from symopt.graph.settings import Cell, Setting
 from symopt.graph.step import Step

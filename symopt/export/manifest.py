@@ -39,7 +39,7 @@ def manifest(plan: Plan, header_bytes: int) -> dict[str, Any]:
             }
             for each in plan.hypers
         ],
-        "buffers": {"tables": plan.layout.size, "arenas": plan.arenas},
+        "buffers": {"tables": plan.layout.values_at, "arenas": plan.arenas},
         "regions": [_region(plan, region.kind, number) for region, number in plan.regions.items()],
         "launches": [_launch(plan, kernel) for kernel in program.kernels],
         "cost": dataclasses.asdict(program.cost),
@@ -106,9 +106,9 @@ def _launch(plan: Plan, kernel: Kernel) -> dict[str, Any]:
     return {
         "kernel": kernel.name,
         "local_size": kernel.target.group_size if kernel.target.kind == "gpu" else 1,
-        "tickets_at": layout.tickets[number],
-        "tensors_at": layout.tensors[number],
-        "scalars_at": layout.scalars[number],
+        "tickets_at": layout.launches[number].tickets_at,
+        "tensors_at": layout.launches[number].tensors_at,
+        "scalars_at": layout.launches[number].scalars_at,
         "columns": kernel.columns,
         "table": table,
         "scalars_row_bytes": row.itemsize,

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symopt.codegen.passes.scratch import READBACKS, Region
+from symopt.codegen.printers.text import exported_names
 from symopt.codegen.program import Program
 from symopt.export.hypers import hyperparameters
-from symopt.export.text import exported_names
 from symopt.graph.coding import encode, is_blocked, stored_bytes, stored_shape
 from symopt.graph.evaluate import needed_inputs
 from symopt.graph.graph import graph_of
@@ -20,7 +20,7 @@ from symopt.graph.limits import MOST_ELEMENTS
 from symopt.graph.node import FLOAT64, INT64, DType, Node, Tier, constant_value
 from symopt.graph.tensor import Array
 from symopt.runtime.memory import HostMemory
-from symopt.runtime.tables import Layout
+from symopt.runtime.plan import LaunchPlan
 
 FORMAT = 1
 
@@ -66,7 +66,7 @@ class Plan:
     def __init__(self, program: Program) -> None:
         step = program.step
         self.program = program
-        self.layout = Layout(program)
+        self.layout = LaunchPlan(program)
         self.regions: dict[Region, int] = {}
         self.values: list[Array] = []  # the host's scalars, as they start
         self._slots: dict[Hashable, int] = {}

@@ -5,11 +5,11 @@ from typing import cast
 
 from symopt.codegen.kernel import Kernel
 from symopt.codegen.passes.hoisting import HOST_LEAVES, HostBatch
+from symopt.codegen.printers.arithmetic import MEMBERS, MOD, batch_function
+from symopt.codegen.printers.text import real, source_line, string
 from symopt.codegen.target import BUILD_OPTIONS, GROUPS_PER_UNIT, SLOT_SHIFT
-from symopt.export.arithmetic import MEMBERS, MOD, batch_function
 from symopt.export.manifest import dtype_name
 from symopt.export.plan import FORMAT, Entry, Plan
-from symopt.export.text import real, source_line, string
 from symopt.graph.coding import BLOCK, EIGHT_BIT, KNEE, TAPERS
 from symopt.graph.lengths import monomial
 from symopt.graph.tensor import Array
@@ -102,7 +102,7 @@ class _Printer:
             groups_per_unit=GROUPS_PER_UNIT if target.kind == "gpu" else 1,
             slots=target.buffer_slots,
             slot_shift=SLOT_SHIFT,
-            table_bytes=plan.layout.size,
+            table_bytes=plan.layout.values_at,
             readback_region=plan.readback_region,
             readback_value=plan.readback_value,
             readback_count=len(program.scratch.readbacks),
@@ -177,7 +177,7 @@ class _Printer:
 
     def _batched_entries(self) -> Iterable[str]:
         for kernel in self.program.kernels:
-            start = self.plan.layout.tensors[kernel.number]
+            start = self.plan.layout.launches[kernel.number].tensors_at
             for row, column, length in kernel.batched_entries:
                 yield _batched(start + 8 * (row * len(kernel.columns) + column), length)
 
@@ -193,9 +193,9 @@ class _Printer:
             len(kernel.body.operands),
             self._array("int64_t", f"{name}_table", table.tolist()),
             self._array("int", f"{name}_regions", [[r for r, _ in row] for row in operands]),
-            layout.tensors[number],
-            layout.scalars[number],
-            layout.tickets[number],
+            layout.launches[number].tensors_at,
+            layout.launches[number].scalars_at,
+            layout.launches[number].tickets_at,
         )
 
     def _batch(self, number: int, batch: HostBatch) -> str:
@@ -207,7 +207,7 @@ class _Printer:
             members = [_VALUE_BYTES * plan.result_value(member) for member in batch.members]
         else:
             kernel = self.program.kernels[batch.kernel]
-            row, start = kernel.scalars_dtype, plan.layout.scalars[batch.kernel]
+            row, start = kernel.scalars_dtype, plan.layout.launches[batch.kernel].scalars_at
             results = [(f"{kernel.name}: {f.name}", f.dtype) for f in kernel.fields.values()]
             fields = [(row.fields[f.name][1], f.dtype.itemsize) for f in kernel.fields.values()]  # type: ignore[index]
             members = [start + row.itemsize * member for member in cast(list[int], batch.members)]

@@ -1,101 +1,97 @@
-"""The addresses of NumPy arrays, read from the fields that NumPy's C API makes public.
-
-Asking each of a thousand arrays for its address and traits takes longer than stepping them.
-"""
+"""The addresses of NumPy arrays. Asking a thousand of them in Python takes longer than a step."""
 
 import ctypes
-from collections.abc import Collection, Iterable, Sequence
-from operator import attrgetter, is_
-from types import SimpleNamespace
+import functools
+import sys
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from importlib.resources import files
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from symopt.graph.node import DType, Shape
-from symopt.graph.tensor import Array
+from symopt.errors import DeviceError
+from symopt.runtime.compiler import system_compiler
 
-WORD = 8
-_MANY = 32  # fewer arrays are asked one by one
-_C_CONTIGUOUS, _WRITEABLE = 1, 0x400
-# Words from an object's start: its type, then data, nd, dimensions, descr and flags.
-_TYPE, _DATA, _NDIM, _LENGTHS, _DTYPE, _FLAGS = (
-    object.__basicsize__ // WORD + k for k in (-1, 0, 1, 2, 5, 6)
+_PYTHON_FUNCTIONS = (
+    *("PyList_Size", "PyList_GetItem", "PyObject_Type", "PyObject_GetAttr"),
+    *("PyObject_GetBuffer", "PyBuffer_Release", "Py_DecRef", "PyErr_Clear"),
 )
-
-_traits = attrgetter("__class__", "shape", "dtype", "flags.c_contiguous")
-_writeable = attrgetter("flags.writeable")
-_word_at = ctypes.c_size_t.from_address
-# Only `take` is kept, as printing this array would crash.
-_ALL_MEMORY = {"version": 3, "data": (WORD, True), "shape": (2**54,), "typestr": "=i8"}
-_take = np.asarray(SimpleNamespace(__array_interface__=_ALL_MEMORY)).take
+_DTYPE = sys.intern("dtype")
+_layout_of = attrgetter("dtype", "flags.writeable", "shape", "strides")
 
 
-def words_at(addresses: Array, offset: int = 0) -> Array:
-    """The word that lies `offset` words past each address."""
-    return _take((addresses >> 3) + (offset - 1))
+def address_of(values: Any) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(values))  # a third of the time
+    except (TypeError, ValueError):  # it is empty, read-only, strided or bfloat16
+        return int(values.ctypes.data)
 
 
-def identities(objects: tuple[object, ...]) -> bytes:
-    """The `id` of each, as words."""
-    return ctypes.string_at(id(objects) + tuple.__basicsize__, WORD * len(objects))
+class ArrayLayouts:
+    """The type of each object, and the dtype, shape, strides and writeability of each array.
 
+    What is no array, or is at an `ignored` position, counts by its type alone and has address 0.
+    """
 
-def addresses_of(arrays: Iterable[Array]) -> list[int]:
-    return [_word_at(id(array) + _DATA * WORD).value for array in arrays]
+    def __init__(self, objects: Sequence[Any], ignored: Iterable[int] = ()) -> None:
+        skipped = set(ignored)
+        self._types = list(map(type, objects))
+        self._layouts = {
+            position: _layout_of(each)
+            for position, each in enumerate(objects)
+            if isinstance(each, np.ndarray) and position not in skipped
+        }
+        self._addresses = array("q", bytes(8 * len(objects)))
+        self._read: Callable[[list[Any]], int] | None = None
+        self._calls = 0
+        self.first_addresses = self._read_in_python(objects)
 
-
-class PlainArrays:
-    """A test that values are contiguous NumPy arrays of given shapes and dtypes. None fits None."""
-
-    def __init__(self, wanted: Sequence[tuple[Shape, DType] | None]) -> None:
-        self._traits = [each and (np.ndarray, *each, True) for each in wanted]
-        known = list(filter(None, wanted))
-        self._at_once = len(known) == len(wanted) >= _MANY
-        if self._at_once:
-            self._ranks = np.array([len(shape) for shape, _ in known])
-            self._dtypes = np.array([id(dtype) for _, dtype in known])
-            self._lengths = np.array([n for shape, _ in known for n in shape], np.int64)
-            self._axes = np.array([k * WORD for shape, _ in known for k in range(len(shape))], int)
-
-    def fits(self, position: int, value: Any) -> bool:
-        return type(value) is np.ndarray and _traits(value) == self._traits[position]
-
-    def addresses(self, values: list[Any]) -> list[int] | None:
-        """None, if some of them may not fit."""
-        if self._at_once:
-            return self._read(tuple(values)) if len(values) == len(self._traits) else None
-        try:
-            return addresses_of(values) if list(map(_traits, values)) == self._traits else None
-        except AttributeError:
-            return None
-
-    def _read(self, values: tuple[Any, ...]) -> list[int] | None:
-        """Each test makes it safe to read what the next one does."""
-        arrays = np.frombuffer(identities(values), np.int64)
-        fit = (
-            (words_at(arrays, _TYPE) == id(np.ndarray)).all()
-            and (words_at(arrays, _DTYPE) == self._dtypes).all()
-            and (words_at(arrays, _FLAGS) & _C_CONTIGUOUS).all()
-            and (words_at(arrays, _NDIM).astype(np.int32) == self._ranks).all()
+    def addresses(self, objects: Sequence[Any]) -> bytes | None:
+        """An int64 for each. None unless each is laid out as the one that was given first."""
+        if self._read is not None:
+            same = self._read(objects if type(objects) is list else list(objects))
+            if same:
+                return self._addresses.tobytes()
+        elif not self._calls:  # layouts that are used only once are not worth packing
+            self._calls, self._read = 1, self._reader()
+        same = list(map(type, objects)) == self._types and all(
+            _layout_of(objects[position]) == layout for position, layout in self._layouts.items()
         )
-        if not fit:
+        return self._read_in_python(objects) if same else None
+
+    def _read_in_python(self, objects: Sequence[Any]) -> bytes:
+        for position in self._layouts:
+            self._addresses[position] = address_of(objects[position])
+        return self._addresses.tobytes()
+
+    def _reader(self) -> Callable[[list[Any]], int] | None:
+        if (built := _built_reader()) is None:
             return None
-        lengths = words_at(words_at(arrays, _LENGTHS).repeat(self._ranks) + self._axes)
-        return words_at(arrays, _DATA).tolist() if (lengths == self._lengths).all() else None
+        self._packed = array("q")
+        for position, kind in enumerate(self._types):
+            if position in self._layouts:
+                dtype, writeable, shape, strides = self._layouts[position]
+                axes = chain.from_iterable(zip(shape, strides, strict=True))
+                self._packed.extend([id(kind), id(dtype), not writeable, len(shape), *axes])
+            else:
+                self._packed.extend([id(kind), 0])
+        function, python = built
+        pointers = [each.buffer_info()[0] for each in (python, self._packed, self._addresses)]
+        self._job = array("q", [pointers[0], len(self._types), *pointers[1:]])
+        return functools.partial(function, ctypes.c_void_p(self._job.buffer_info()[0]))
 
 
-class WriteableArrays:
-    """A test that these are still the arrays given, and that NumPy has locked none of them."""
-
-    def __init__(self, arrays: Iterable[Any]) -> None:
-        self._arrays = tuple(arrays)
-        self._identities = identities(self._arrays)
-        self._on_host = [array for array in self._arrays if isinstance(array, np.ndarray)]
-        self._places = np.array([id(array) for array in self._on_host], np.int64)
-
-    def are(self, arrays: Collection[Any]) -> bool:
-        if len(self._arrays) < _MANY:
-            same = len(arrays) == len(self._arrays) and all(map(is_, arrays, self._arrays))
-            return same and all(map(_writeable, self._on_host))
-        same = identities(tuple(arrays)) == self._identities
-        return same and bool((words_at(self._places, _FLAGS) & _WRITEABLE).all())
+@functools.cache
+def _built_reader() -> tuple[Any, "array[int]"] | None:
+    """The C function and the table that it needs. None where there is no compiler."""
+    try:
+        library = system_compiler().load((files("symopt.runtime") / "addresses.c").read_text())
+    except DeviceError:
+        return None
+    functions = (ctypes.cast(ctypes.pythonapi[n], ctypes.c_void_p) for n in _PYTHON_FUNCTIONS)
+    python = array("q", [*(each.value or 0 for each in functions), id(_DTYPE)])
+    holding_the_gil = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)
+    return holding_the_gil(("symopt_read_addresses", library)), python

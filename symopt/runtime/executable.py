@@ -1,42 +1,54 @@
-"""A compiled step, and its reference implementation in NumPy."""
+"""A compiled step: it checks what it is fed, and has the device run it."""
 
-from __future__ import annotations
+import ctypes
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from operator import is_
+from typing import Any
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+import numpy as np
 
 from symopt.codegen.program import Program
 from symopt.errors import InputError, StructureError
-from symopt.graph.evaluate import evaluate
+from symopt.graph.lengths import shape_at
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
 from symopt.graph.step import Step
-from symopt.runtime.feeds import check_indices, checked_feed, feed_on_host, in_order
+from symopt.runtime.addresses import ArrayLayouts
+from symopt.runtime.backend import Runner
+from symopt.runtime.feeds import check_indices, checked_feed, in_order, indices_fit, is_device_array
 from symopt.runtime.overlap import Spans
+from symopt.runtime.profile import Profile, profile
+from symopt.runtime.store import Store
 
-if TYPE_CHECKING:
-    from symopt.runtime.profile import Profile
-    from symopt.runtime.runtime import Runtime
+_MOST_REMEMBERED_BYTES = 32 << 10
 
 
-class Executable(ABC):
-    """One step of a graph on a runtime's variables."""
+class Executable:
+    """One step of a graph on the variables of `runtime`, whose `compile` makes it."""
 
-    def __init__(self, runtime: Runtime, step: Step) -> None:
+    def __init__(self, runtime: Any, step: Step) -> None:
         self.runtime = runtime
         self.step = step
-        self._store = runtime.store
+        self._store: Store = runtime.store
+        self._runner: Runner = runtime.device.build(step, self._store)
         self._structure_revision = Setting.structure_revision
         self._store_revision = -1
         self._written = Spans({})
-        self._batch_size = 0
+        self._pack = struct.Struct(f"{len(step.inputs)}q").pack
+        self._index_limits = [
+            (position, step.index_limits[node][0])
+            for position, node in enumerate(step.inputs)
+            if node in step.index_limits
+        ]
+        self._batch_size: int
+        self._set_batch_size(0)
 
-    @cached_property
+    @property
     def program(self) -> Program:
         """The kernels, their source and their cost."""
-        return Program(self.step, self.runtime.target)
+        return self._runner.program
 
     def execute(self, feeds: Mapping[Any, Any] | None = None) -> list[Any]:
         """Run the step, and return the outputs. If it raises, nothing has changed.
@@ -44,44 +56,59 @@ class Executable(ABC):
         `feeds` maps each input, or its name, to an array, or to None to skip what needs it.
         """
         feeds = {} if feeds is None else feeds
-        inputs = self.step.inputs
-        if type(feeds) is dict and list(feeds) == inputs:
+        if type(feeds) is dict and list(feeds) == self.step.inputs:
             return self.run(list(feeds.values()))
         return self.run(in_order(self.step, feeds))
 
     def run(self, values: list[Any]) -> list[Any]:
         """`execute`, with one value for each of `step.inputs`, in that order."""
-        if len(values) != len(self.step.inputs):
+        step = self.step
+        if len(values) != len(step.inputs):
             raise InputError(
-                f"This step has {len(self.step.inputs)} inputs, but was given {len(values)}."
+                f"This step has {len(step.inputs)} inputs, but was given {len(values)}."
             )
-        self.runtime.device.check_process()
         with self.runtime.lock:
             self._check_ready()
-            if self.step.batch_axes and (size := self.step.batch_size(values)) != self._batch_size:
-                self._resize(size)
-            return self._run(values)
+            if step.batch_axes and (size := step.batch_size(values)) != self._batch_size:
+                self._batch_size = -1  # until the runner has followed
+                self._runner.resize(size)
+                self._set_batch_size(size)
+            if not self._runner.takes_addresses:
+                return self._runner.run(b"", self._all_checked(values))
+            addresses = None if self._layouts is None else self._layouts.addresses(values)
+            if addresses is None:
+                addresses = self._learn_layouts(values)
+            for position, limit in self._index_limits:
+                if position in self._plain and not indices_fit(values[position], limit):
+                    self._checked(position, values[position])
+            if addresses not in self._apart:
+                self._refuse_overlap(addresses)
+            others = self._others and {k: self._checked(k, values[k]) for k in self._others}
+            return self._runner.run(addresses, others or {})
+
+    def run_at(self, addresses: Sequence[int] | bytes, others: Mapping[int, Any]) -> list[Any]:
+        """`run` for a caller that has checked its own arrays, and keeps them alive.
+
+        Each address is that of a contiguous tensor of its input's shape and dtype, or 0 to skip
+        the input; they may be packed as int64. `others` holds, by position, values that are to be
+        checked and used instead. The address of each of those is 0.
+        """
+        packed = addresses if isinstance(addresses, bytes) else self._pack(*addresses)
+        with self.runtime.lock:
+            if not self._runner.takes_addresses:
+                return self.run([others.get(k, a) for k, a in enumerate(self._arrays_at(packed))])
+            self._check_ready()
+            if packed not in self._apart:
+                self._refuse_overlap(packed)
+            if others:
+                others = {k: self._checked(k, value) for k, value in others.items()}
+            return self._runner.run(packed, others)
 
     def profile(self, feeds: Mapping[Any, Any] | None = None, *, steps: int = 5) -> Profile:
         """Take `steps` real steps, and give each kernel's time and share of measured bandwidth."""
-        from symopt.runtime.profile import profile
-
-        return profile(self, {} if feeds is None else feeds, steps)
-
-    @abstractmethod
-    def _run(self, values: list[Any]) -> list[Any]: ...
-
-    def _resize(self, batch_size: int) -> None:
-        self._batch_size = batch_size
-
-    def _checked(self, node: Node, value: Any) -> Any:
-        checked = checked_feed(node, value, self._batch_size)
-        if checked is not None and node in self.step.index_limits:
-            limit, counted = self.step.index_limits[node]
-            check_indices(checked, limit, f"{counted}, in {node.name!r}")
-        if self._written:
-            self._written.refuse_overlap(node, checked)
-        return checked
+        values = in_order(self.step, {} if feeds is None else feeds)
+        with self.runtime.lock:
+            return profile(self.runtime.device, self._runner, self.run, values, steps)
 
     def _check_ready(self) -> None:
         if self._structure_revision != Setting.structure_revision:
@@ -93,10 +120,10 @@ class Executable(ABC):
                 "The weights are swapped for their averages: restore them before the next step."
             )
         if self._store_revision != self._store.revision:
-            self._follow_store()
+            self._relocate()
             self._store_revision = self._store.revision
 
-    def _follow_store(self) -> None:
+    def _relocate(self) -> None:
         attached = self._store.attached
         used = {node: attached[node] for node in self.step.variables if node in attached}
         written = {node: array for node, array in used.items() if node in self.step.assignments}
@@ -106,27 +133,69 @@ class Executable(ABC):
         self._written = Spans(written)
         for node, array in used.items():
             self._written.refuse_overlap(node, array)
+        self._forget_feeds()
+        self._runner.relocate()
 
+    def _set_batch_size(self, size: int) -> None:
+        self._forget_feeds()
+        inputs = self.step.inputs
+        self._shapes = [shape_at(node.shape, size) for node in inputs]
+        pairs = zip(inputs, self._shapes, strict=True)
+        self._sizes = np.array([math.prod(s) * n.tensor.storage.itemsize for n, s in pairs], int)
+        self._batch_size = size
 
-class ReferenceExecutable(Executable):
-    def __init__(self, runtime: Runtime, step: Step) -> None:
-        super().__init__(runtime, step)
-        if any(node.tensor.duplicates == "sequential" for node in step.inputs):
-            _ = self.program  # lowering refuses the uses that have no meaning for such an input
+    def _forget_feeds(self) -> None:
+        self._layouts: ArrayLayouts | None = None  # of the last values
+        self._apart: set[bytes] = set()  # addresses that overlap nothing written
+        self._repeatable: dict[int, Any] | None = None  # device arrays that passed as they were
 
-    def _run(self, values: list[Any]) -> list[Any]:
-        feeds = {
-            node: feed_on_host(node, self._checked(node, value))
-            for node, value in zip(self.step.inputs, values, strict=True)
+    def _checked(self, position: int, value: Any) -> Any:
+        node = self.step.inputs[position]
+        checked = checked_feed(node, value, self._batch_size)
+        if checked is not None and node in self.step.index_limits:
+            limit, counted = self.step.index_limits[node]
+            check_indices(checked, limit, f"{counted}, in {node.name!r}")
+        if self._written:
+            self._written.refuse_overlap(node, checked)
+        return checked
+
+    def _all_checked(self, values: list[Any]) -> dict[int, Any]:
+        last = self._repeatable
+        if last is not None and all(map(is_, values, last.values())):
+            return last
+        checked = {k: self._checked(k, value) for k, value in enumerate(values)}
+        on_device = all([value is None or is_device_array(value) for value in checked.values()])
+        self._repeatable = checked if on_device else None
+        return checked
+
+    def _learn_layouts(self, values: list[Any]) -> bytes:
+        """Finds the plain values: the arrays for which an address is all that a step needs."""
+        self._layouts = None
+        self._plain = {
+            position
+            for position, (node, value) in enumerate(zip(self.step.inputs, values, strict=True))
+            if type(value) is np.ndarray
+            and (value.shape, value.dtype) == (self._shapes[position], node.tensor.storage)
+            and value.flags.c_contiguous
+            and not (node.tensor.duplicates or position in self._runner.sorted_inputs)
         }
-        updated, outputs = evaluate(self.step, self._store.read, feeds)
-        try:
-            self._commit(updated)
-        except KeyboardInterrupt:
-            self._commit(updated)
-            raise
-        return outputs
+        self._others = [k for k, v in enumerate(values) if v is not None and k not in self._plain]
+        self._layouts = layouts = ArrayLayouts(values, ignored=self._others)
+        return layouts.first_addresses
 
-    def _commit(self, updated: dict[Node, Any]) -> None:
-        for variable, value in updated.items():
-            self._store.write(variable, value)
+    def _refuse_overlap(self, addresses: bytes) -> None:
+        starts = np.frombuffer(addresses, np.int64)
+        if self._written and self._written.may_overlap(starts, self._sizes):
+            for node, array in zip(self.step.inputs, self._arrays_at(addresses), strict=True):
+                self._written.refuse_overlap(node, array)
+        if len(self._apart) * len(addresses) > _MOST_REMEMBERED_BYTES or len(self._apart) > 256:
+            self._apart.clear()
+        self._apart.add(addresses)
+
+    def _arrays_at(self, addresses: bytes) -> list[Any]:
+        def array(node: Node, address: int, shape: tuple[int, ...], size: int) -> Any:
+            memory: Any = (ctypes.c_uint8 * size).from_address(address)
+            return np.ndarray(shape, node.tensor.storage, memory) if address else None
+
+        starts = memoryview(addresses).cast("q")
+        return list(map(array, self.step.inputs, starts, self._shapes, self._sizes.tolist()))

@@ -1,7 +1,7 @@
 """Where tensors live: in host memory that kernels reach directly, or in a device's buffers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from symopt.graph.coding import stored_bytes
 from symopt.graph.node import DType, Node, Shape
 from symopt.graph.tensor import Array, as_bytes
+from symopt.runtime.addresses import address_of
 
 _ALIGNMENT = 64
 _PAGE = 4096
@@ -24,9 +25,14 @@ class Block(NamedTuple):
     offset: int
     size: int
 
+    def part(self, offset: int) -> "Block":
+        """All from `offset` on."""
+        return Block(self.buffer, self.offset + offset, self.size - offset)
+
 
 class Memory(ABC):
     largest: int  # bytes in one arena
+    is_host = False  # whether `view` can show its blocks
 
     def allocate(self, sizes: Sequence[int]) -> list[Block]:
         """Zeroed blocks, packed into few arenas."""
@@ -61,6 +67,14 @@ class Memory(ABC):
     def upload(self, block: Block, array: Array) -> None:
         """Copy `array`, in any layout, to the start of `block`."""
 
+    def start_upload(self, block: Block, array: Array) -> None:
+        """`upload`, which may read `array` until the device is next waited for."""
+        self.upload(block, array)
+
+    def addresses(self, blocks: Collection[Block]) -> list[int]:
+        """What an `AddressLauncher` writes in its tables."""
+        raise NotImplementedError
+
     @abstractmethod
     def download(self, block: Block, array: Array) -> None:
         """Fill `array`, in any layout, from the start of `block`."""
@@ -73,6 +87,7 @@ class Memory(ABC):
 class HostMemory(Memory):
     # Arenas come from NumPy, which asks for huge pages; a cap lets a huge request fail alone.
     largest = 1 << 30
+    is_host = True
 
     def _arena(self, size: int) -> Array:
         raw = np.zeros(size + _ALIGNMENT, np.uint8)
@@ -83,6 +98,9 @@ class HostMemory(Memory):
 
     def download(self, block: Block, array: Array) -> None:
         array[...] = view(block, array.shape, array.dtype)
+
+    def addresses(self, blocks: Collection[Block]) -> list[int]:
+        return [address_of(block.buffer) + block.offset for block in blocks]
 
     def borrow(self, array: Any) -> Block | None:
         if isinstance(array, np.ndarray) and array.flags.c_contiguous:

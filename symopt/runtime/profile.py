@@ -4,25 +4,20 @@ import signal
 import statistics
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from symopt.codegen.cost import Cost
-from symopt.errors import DeviceError, InputError
+from symopt.errors import InputError
 from symopt.graph.sparse import SparseRows
 from symopt.graph.tensor import Array
+from symopt.runtime.backend import Device, Runner
 from symopt.runtime.bandwidth import measure_bandwidth
-from symopt.runtime.devices import Device
-from symopt.runtime.executable import Executable
-from symopt.runtime.feeds import checked_feed, in_order, on_host
-from symopt.runtime.launch import OpenCLExecutable
-
-_bandwidths: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # by runtime
+from symopt.runtime.feeds import checked_feed, on_host
 
 
 class Timing(NamedTuple):
@@ -53,26 +48,29 @@ class Profile:
         return "\n".join(lines)
 
 
-def profile(executable: Executable, feeds: Mapping[Any, Any], steps: int) -> Profile:
-    if not isinstance(executable, OpenCLExecutable):
-        raise DeviceError("The NumPy evaluator runs no kernels: profile on an OpenCL device.")
+def profile(
+    device: Device,
+    runner: Runner,
+    run: Callable[[list[Any]], object],
+    values: list[Any],
+    steps: int,
+) -> Profile:
     if not isinstance(steps, int) or steps < 1:
         raise InputError(f"steps must be a whole number from 1, not {steps!r}.")
-    runtime, program, step = executable.runtime, executable.program, executable.step
-    values = in_order(step, feeds)
+    program, step = runner.program, runner.program.step
     batch = step.batch_size(values)
     rows = {
         node.name: _different_rows(checked_feed(node, value, batch))
         for node, value in zip(step.inputs, values, strict=True)
         if node.tensor.duplicates or node in step.index_limits
     }
-    if runtime not in _bandwidths:
-        _bandwidths[runtime] = measure_bandwidth(runtime.device)
-    bandwidth, wholes, parts = _bandwidths[runtime], [], []
+    bandwidth = device.bandwidth = device.bandwidth or measure_bandwidth(device)
+    wholes, parts = [], []
     for _ in range(steps):
-        with runtime.lock, _interrupt_deferred(), _timed_launches(executable) as launches:
+        with _interrupt_deferred(), runner.timed() as launches:
             start = time.perf_counter()
-            executable.run(values)
+            run(values)
+            device.wait()
             wholes.append(time.perf_counter() - start)
         parts.append(launches)
 
@@ -86,33 +84,12 @@ def profile(executable: Executable, feeds: Mapping[Any, Any], steps: int) -> Pro
         for name, cost in program.kernel_costs(rows, batch).items()
     }
     whole = timing(program.cost_for(rows, batch), wholes, sum(map(len, parts[-1].values())))
-    return Profile(runtime.device.name, bandwidth, kernels, whole)
+    return Profile(device.name, bandwidth, kernels, whole)
 
 
 def _different_rows(fed: Any) -> int:
     indices = fed.indices if isinstance(fed, SparseRows) else fed
     return 0 if indices is None else len(np.unique(on_host(indices)))
-
-
-@contextmanager
-def _timed_launches(executable: OpenCLExecutable) -> Iterator[dict[str, list[float]]]:
-    """Waits after each launch, since a caller's queue may not have been made for profiling."""
-    seconds: dict[str, list[float]] = {kernel.name: [] for kernel in executable.program.kernels}
-    enqueue = executable._enqueue
-
-    def timed(queue: Any, kernel: Any, *grid: Any) -> Any:
-        queue.finish()
-        start = time.perf_counter()
-        event = enqueue(queue, kernel, *grid)
-        queue.finish()
-        seconds[kernel.function_name].append(time.perf_counter() - start)
-        return event
-
-    executable._enqueue = timed
-    try:
-        yield seconds
-    finally:
-        executable._enqueue = enqueue
 
 
 @contextmanager
@@ -133,8 +110,4 @@ def _interrupt_deferred() -> Iterator[None]:
 
 def resident(device: Device, array: Array) -> Any:
     """`array` where the device's kernels read it without a copy, so that a timing holds none."""
-    if device.queue is None or device.target.addressing == "host":
-        return array
-    import pyopencl.array
-
-    return pyopencl.array.to_device(device.queue, array)
+    return device.resident(array)

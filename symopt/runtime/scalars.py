@@ -1,56 +1,76 @@
-"""Runs a program's host arithmetic. A value that all members share is computed once."""
+"""Runs a plan's calculations in Python. A value that all members share is computed once."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from symopt.codegen.passes.hoisting import HOST_LEAVES, HostBatch, HostInstruction
-from symopt.graph.node import Node, Tensor, constant_value
+from symopt.codegen.passes.hoisting import HOST_LEAVES, HostInstruction
+from symopt.graph.node import DType
 from symopt.graph.operations import OPERATIONS
 from symopt.graph.tensor import Array
-from symopt.runtime.store import Store
-
-Compute = Callable[[], Any]
+from symopt.runtime.plan import Calculation
 
 
-class Sources(NamedTuple):
-    """Where the leaves of host expressions get their values."""
+class Calculator:
+    """Three functions on an image. What only settings and presence decide is left to `settle`."""
 
-    store: Store
-    present: Array  # one boolean for each input
-    positions: Mapping[Tensor, int]  # there, by the input's `Tensor`
-    batch_size: Array
-    readback: Callable[[Node], Any]
-
-
-class BatchRunner:
-    """Settled values follow settings and which inputs are given; moving ones change each step."""
-
-    def __init__(self, batch: HostBatch, sources: Sources) -> None:
-        self.batch = batch
-        self.values: list[Any] = [None] * len(batch.instructions)
-        self.moves: list[bool] = []
+    def __init__(self, calculations: Sequence[Calculation], image: Array) -> None:
+        self._image = image
         # Straight-line Python takes half as long as a loop over the instructions.
-        names: dict[str, Any] = {"v": self.values}
-        lines = {False: ["def settle():", " pass"], True: ["def move():", " pass"]}
-        leaves = zip(*batch.leaves, strict=True)
-        for index, each in enumerate(batch.instructions):
-            is_leaf = each.op in HOST_LEAVES
-            names[f"f{index}"] = _leaf(each, next(leaves), sources) if is_leaf else _function(each)
-            moves = each.op in ("variable", "readback", "call")
-            self.moves.append(moves or any(self.moves[arg] for arg in each.args))
-            arguments = ", ".join(f"v[{arg}]" for arg in each.args)
-            lines[self.moves[index]].append(f" v[{index}] = f{index}({arguments})")
-        exec("\n".join(lines[False] + lines[True]), names)
-        self.settle: Callable[[], None] = names["settle"]
-        self.move: Callable[[], None] = names["move"]
+        self._names: dict[str, Any] = {"v": {}, "collapsed": _collapsed}
+        self._lines: dict[str, list[str]] = {"settle": [], "early": [], "late": []}
+        for calculation in calculations:
+            self._add(calculation)
+        self.changes_every_step = bool(self._lines["early"])
+        self.settle, self.early, self.late = map(self._define, self._lines.values())
+
+    def _add(self, calculation: Calculation) -> None:
+        batch, leaves = calculation.batch, iter(calculation.leaves_at.T)
+        phases: list[str] = []
+        values: list[str] = []
+        for each in batch.instructions:
+            varies = each.op in ("variable", "readback", "call")
+            varies = varies or any(phases[arg] != "settle" for arg in each.args)
+            phases.append("settle" if not varies else "late" if batch.late else "early")
+            if each.op not in HOST_LEAVES:
+                arguments = ", ".join(values[arg] for arg in each.args)
+                expression = f"{self._name(_function(each))}({arguments})"
+            elif (at := next(leaves)).min() == at.max():
+                expression = self._elements(at[:1], each.dtype)
+            else:
+                expression = f"collapsed({self._elements(at, each.dtype)})"
+            values.append(f"v[{sum(map(len, self._lines.values()))}]")
+            self._lines[phases[-1]].append(f"{values[-1]} = {expression}")
+        results = (batch.results, calculation.results_at.T, calculation.result_dtypes)
+        for index, at, dtype in zip(*results, strict=True):
+            self._lines[phases[index]].append(f"{self._elements(at, dtype)} = {values[index]}")
+
+    def _elements(self, at: Array, dtype: DType) -> str:
+        index = selection((at // dtype.itemsize).tolist())
+        return f"{self._name(self._image.view(dtype))}[{self._name(index)}]"
+
+    def _name(self, value: object) -> str:
+        name = f"x{len(self._names)}"
+        self._names[name] = value
+        return name
+
+    def _define(self, lines: list[str]) -> Callable[[], None]:
+        if not lines:
+            return lambda: None
+        # Kept out of its own globals, a function is freed without the cycle collector.
+        defined: dict[str, Callable[[], None]] = {}
+        exec("\n ".join(["def phase():", *lines]), self._names, defined)
+        return np.errstate(all="ignore")(defined["phase"])
 
 
-def selection(positions: Sequence[int]) -> slice | Array:
-    """An index for these positions; a slice is faster where one will do."""
-    span = range(positions[0], positions[0] + len(positions))
-    return slice(span.start, span.stop) if list(positions) == list(span) else np.array(positions)
+def selection(positions: Sequence[int]) -> int | slice | Array:
+    """The fastest index for these positions."""
+    if len(positions) == 1:
+        return positions[0]
+    span = range(positions[0], positions[-1] + 1, max(positions[1] - positions[0], 1))
+    is_even = len(span) == len(positions) and list(span) == list(positions)
+    return slice(span.start, span.stop, span.step) if is_even else np.array(positions)
 
 
 def _collapsed(values: Array) -> Any:
@@ -59,49 +79,24 @@ def _collapsed(values: Array) -> Any:
     return values[0] if raw == raw[: values.itemsize] * len(values) else values.copy()
 
 
-def _leaf(each: HostInstruction, nodes: Sequence[Node], sources: Sources) -> Compute:
-    dtype = each.dtype
-    if each.op == "const":
-        constants = _collapsed(np.array([constant_value(node) for node in nodes], dtype))
-        return lambda: constants
-    if each.op == "batch":
-        return lambda: sources.batch_size[()]
-    if each.op == "present":
-        given = selection([sources.positions[node.tensor] for node in nodes])
-        return lambda: _collapsed(sources.present[given])
-    if each.op == "variable":
-        scalars, slots = sources.store.scalars, selection([sources.store.slots[n] for n in nodes])
-        if len(nodes) == 1:
-            slot = sources.store.slots[nodes[0]]
-            return lambda: scalars[dtype][slot]
-        return lambda: _collapsed(scalars[dtype][slots])
-    distinct = {node: k for k, node in enumerate(dict.fromkeys(nodes))}
-    spread = np.array([distinct[node] for node in nodes])
-    read: Callable[[], list[Any]]
-    if each.op == "hyper":
-        cells = [node.cell for node in distinct]
-        read = lambda: [s.value if k is None else s.value[k] for s, k in cells]  # noqa: E731
-    else:
-        read = lambda: list(map(sources.readback, distinct))  # noqa: E731
-    if len(distinct) == 1:
-        return lambda: dtype.type(read()[0])
-    return lambda: _collapsed(np.array(read(), dtype)[spread])
-
-
 def _function(each: HostInstruction) -> Callable[..., Any]:
     if each.op == "cast":
         return each.dtype.type
     if each.op in ("call", "check"):
-        return _python_call(each.attr, keep=each.op == "check")  # type: ignore[arg-type]
+        assert callable(each.attr)
+        return _python_call(each.attr, keep=each.op == "check")
     return OPERATIONS[each.op].python or OPERATIONS[each.op].numpy
 
 
 def _python_call(function: Callable[[Any], Any], keep: bool) -> Callable[[Any], Any]:
-    def call(argument: Any) -> Any:
-        if isinstance(argument, np.ndarray):
-            distinct, spread = np.unique(argument, return_inverse=True)
-            return np.array([call(value) for value in distinct])[spread]
+    def one(argument: Any) -> Any:
         result = function(argument.item())
         return argument if keep else np.float64(result)
+
+    def call(argument: Any) -> Any:
+        if not isinstance(argument, np.ndarray):
+            return one(argument)
+        distinct, spread = np.unique(argument, return_inverse=True)
+        return np.array(list(map(one, distinct)))[spread]
 
     return call

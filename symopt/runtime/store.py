@@ -10,8 +10,8 @@ from symopt.graph.coding import stored_bytes, stored_shape
 from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, INT64, DType, Node, Tier
 from symopt.graph.tensor import Array, weight_of
-from symopt.runtime.feeds import on_host
-from symopt.runtime.memory import Block, HostMemory, Memory, view
+from symopt.runtime.feeds import is_device_array, on_host
+from symopt.runtime.memory import Block, Memory, view
 
 
 class Store:
@@ -111,6 +111,7 @@ class Store:
         if variable.tier is Tier.HOST:
             return self.view(variable).copy()
         array = np.empty(stored_shape(variable), variable.tensor.storage)
+        self._wait_for_owner(variable)
         if variable in self.staged:
             self._in_memory_order(variable, array)[...] = on_host(self.staged[variable])
         else:
@@ -120,12 +121,13 @@ class Store:
     def peek(self, variable: Node) -> Array:
         """Like `read`, but with no copy where the value is already contiguous on the host."""
         self.ensure([variable])
-        if isinstance(self.memory, HostMemory) and variable not in self.staged:
+        if self.memory.is_host and variable not in self.staged:
             return np.asarray(self.view(variable), order="C")
         return self.read(variable)
 
     def write(self, variable: Node, array: Array) -> None:
         self.ensure([variable])
+        self._wait_for_owner(variable)
         if variable.tier is Tier.HOST:
             self.view(variable)[...] = array
         elif variable in self.staged:
@@ -143,13 +145,17 @@ class Store:
         if array is not target:
             copy_into(target, array)
 
+    def _wait_for_owner(self, variable: Node) -> None:
+        if is_device_array(self.attached.get(variable)):
+            self.attached[variable].finish()
+
     def _in_memory_order(self, variable: Node, array: Any) -> Any:
         order = self.order_of(variable)
         return array if order is None else array.transpose(order)
 
     def _initialize(self, variable: Node, block: Block) -> None:
         tensor = variable.tensor
-        if isinstance(self.memory, HostMemory):
+        if self.memory.is_host:
             self.graph.write_initial(variable, view(block, stored_shape(variable), tensor.storage))
         elif tensor.snapshot is not None or tensor.fill:
             array = np.zeros(stored_shape(variable), tensor.storage)

@@ -14,7 +14,7 @@ from symopt.binding.plan import Plan
 from symopt.errors import GraphError, InputError
 from symopt.graph.ranks import Spread
 from symopt.graph.tensor import Array
-from symopt.runtime.driver import available_cores
+from symopt.runtime.process import available_cores
 from symopt.torch.tensors import is_distributed, local
 
 # Where torchrun, Open MPI and MPICH say how many ranks this machine runs.

@@ -19,7 +19,7 @@ from symopt.binding.plan import Plan
 from symopt.errors import InputError
 from symopt.graph.ranks import Spread
 from symopt.optimizers.scope import Scope
-from symopt.runtime.on_host import HostExecutable
+from symopt.runtime.executable import Executable
 from symopt.torch.distributed import default_threads, refuse_tiles, spread_of
 from symopt.torch.groups import GroupLink, core_of
 from symopt.torch.members import Member, names_of, traits
@@ -115,7 +115,7 @@ class Link:
             plan.keep_originals(earlier.plan)
         self._plain_grads: Any = None  # a test for gradients that can all be used as they lie
         self._empty = [k for k, weight in enumerate(plan.weights) if not weight.size]
-        self._host: HostExecutable | None = None
+        self._host: Executable | None = None
 
     def follow(self, owner: Compiled) -> bool:
         """Catch up with all that the user changed. Returns False if that takes a new link."""
@@ -232,7 +232,7 @@ class Link:
 
     def _compile(self) -> None:
         executable = self.plan.executable
-        if self._host is None and isinstance(executable, HostExecutable):
+        if self._host is None:
             self._host = executable
 
     def _fed(self, values: list[Any]) -> Any:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import symopt as so
-from symopt.runtime import launch
+from tests.steps import count_builds
 
 BF16 = ml_dtypes.bfloat16
 
@@ -98,12 +98,12 @@ def test_a_subset_steps_by_name_and_builds_nothing():
     start, stepper = copy.deepcopy(params), so.bind(so.Adam(0.1), params)
     grads = {name: normal(w.shape, 1) for name, w in params.items()}
     stepper.step({"b": grads["b"]})
-    builds = launch.build.cache_info()
+    builds = count_builds()
     stepper.step({7: grads[7], "b": grads["b"], "a": None})
     stepper.step({})
     for name, count in (("a", 0), ("b", 2), (7, 1)):
         close(params[name], adam_by_hand(start[name], [grads[name]] * count))
-    assert launch.build.cache_info() == builds
+    assert count_builds() == builds
 
 
 @pytest.mark.parametrize(

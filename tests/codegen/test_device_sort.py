@@ -23,7 +23,7 @@ def test_device_indices_give_the_bits_of_host_indices(backends, monkeypatch):
             indices = rng.integers(0, 1000, shape).astype(dtype)
             values, rows = on_device(indices)
             expected.execute({grad: so.SparseRows(indices, values)})
-            patch.setattr("symopt.runtime.on_buffers.sorted_keys", None)
+            patch.setattr("symopt.runtime.launcher.sorted_keys", None)
             step.execute({grad: rows})
             patch.undo()
     for bad in (-1, 1000, 2**32):

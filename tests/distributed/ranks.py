@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import symopt as so
 import symopt.torch
-from symopt.runtime.driver import available_cores
+from symopt.runtime.process import available_cores
 from symopt.torch.distributed import AllGather
 
 RANK, WORLD, FOLDER = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])

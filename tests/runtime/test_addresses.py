@@ -1,25 +1,39 @@
-"""Many arrays are checked at once, by reading NumPy's own fields."""
+"""Many arrays are read at once through the buffer protocol, or in Python without a compiler."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from symopt.runtime.addresses import PlainArrays, WriteableArrays
+from symopt.runtime import addresses
+from symopt.runtime.addresses import ArrayLayouts
 
-SHAPES = [(), (3,), (2, 3), (0, 4), (1, 2, 3)] * 8
+SHAPES = [(), (3,), (2, 3), (0, 4), (1, 2, 3)]
 
 
 def arrays():
-    return [np.zeros(shape, np.float32) for shape in SHAPES]
+    return [np.zeros(shape, dtype) for dtype in ("f", ml_dtypes.bfloat16) for shape in SHAPES]
 
 
-@pytest.fixture
-def plain():
-    return PlainArrays([(shape, np.dtype(np.float32)) for shape in SHAPES])
+@pytest.fixture(params=["C", "Python"])
+def layouts(request, monkeypatch):
+    if request.param == "Python":
+        monkeypatch.setattr(addresses, "_built_reader", lambda: None)
+    layouts = ArrayLayouts([*arrays(), None])
+    layouts.addresses([])  # the second use is the first in C
+    return layouts
 
 
-def test_addresses_are_numpys(plain):
+def test_addresses_are_numpys(layouts):
     given = arrays()
-    assert plain.addresses(given) == [array.ctypes.data for array in given]
+    found = np.frombuffer(layouts.addresses([*given, None]), np.int64)
+    assert found.tolist() == [array.ctypes.data for array in given] + [0]
+
+
+def test_arrays_like_the_first_need_no_python(monkeypatch):
+    layouts = ArrayLayouts(arrays())
+    layouts.addresses(arrays())
+    monkeypatch.setattr(addresses, "address_of", None)
+    assert layouts.addresses(arrays())
 
 
 @pytest.mark.parametrize(
@@ -33,23 +47,12 @@ def test_addresses_are_numpys(plain):
         np.zeros((2, 3), np.int32),
         np.zeros((2, 3), ">f4"),
         np.ma.zeros((2, 3), np.float32),
+        np.frombuffer(bytes(24), np.float32).reshape(2, 3),
     ],
     ids=repr,
 )
-def test_one_value_that_differs_is_noticed(plain, other):
-    given = arrays()
-    given[17] = other
-    assert plain.addresses(given) is None
-    assert not plain.fits(17, other)
-    assert plain.fits(12, given[12])
-
-
-@pytest.mark.parametrize("count", [3, len(SHAPES)])
-def test_a_replaced_missing_or_locked_array_is_noticed(count):
-    given = arrays()[:count]
-    held = WriteableArrays(given)
-    assert held.are(list(given))
-    assert not held.are(given[:-1])
-    assert not held.are([given[0].copy(), *given[1:]])
-    given[1].flags.writeable = False
-    assert not held.are(given)
+def test_one_value_that_differs_is_noticed(layouts, other):
+    given = [*arrays(), None]
+    assert layouts.addresses(given[:-1]) is None
+    given[2] = other
+    assert layouts.addresses(given) is None

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 import symopt as so
-from symopt.runtime import devices, driver
-from symopt.runtime.probe import Verdict
+from symopt.runtime import process
+from symopt.runtime.backends.opencl import device as devices
+from symopt.runtime.backends.opencl import driver
+from symopt.runtime.backends.opencl.probe import Verdict
 from tests.steps import outcome
 
 CPU, GPU = 2, 4  # OpenCL's device types
@@ -89,7 +91,7 @@ def test_discrete_gpus_come_first_and_an_old_pocl_last(install):
 
 def test_a_broken_device_is_passed_over_unless_it_was_asked_for(install):
     install(("card", GPU, "", False, "it is on fire"), ("chip", CPU, "", True, None))
-    assert devices._choose("")[0].name == "chip"
+    assert devices._choose("", False).name == "chip"
     with pytest.raises(so.DeviceError, match=r"card \(Vendor\): it is on fire"):
         name_of("gpu")
 
@@ -135,11 +137,12 @@ def test_cgroup_quotas_of_both_versions(tmp_path, membership, files, quotas):
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(driver.cgroup_quotas(tmp_path / "membership", tmp_path)) == quotas
+    assert list(process.cgroup_quotas(tmp_path / "membership", tmp_path)) == quotas
 
 
 @pytest.mark.parametrize(("quotas", "cores"), [([], 8), ([2.5, 6], 3), ([0.1], 1), ([64], 8)])
 def test_the_least_quota_caps_the_cores(monkeypatch, quotas, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    monkeypatch.setattr(driver, "cgroup_quotas", lambda: quotas)
-    assert driver.available_cores() == cores
+    monkeypatch.setattr(process.ctypes, "CDLL", lambda _: None)  # no OpenMP is loaded
+    monkeypatch.setattr(process, "cgroup_quotas", lambda: quotas)
+    assert process.available_cores() == cores

@@ -2,8 +2,8 @@
 
 import pytest
 
-from symopt.runtime.driver import POCL
-from symopt.runtime.probe import INSTALL_POCL, diagnose
+from symopt.runtime.backends.opencl.driver import POCL
+from symopt.runtime.backends.opencl.probe import INSTALL_POCL, diagnose
 
 
 @pytest.mark.parametrize(

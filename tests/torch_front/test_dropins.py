@@ -11,7 +11,7 @@ from torch import nn
 
 import symopt as so
 import symopt.torch
-from symopt.runtime import launch
+from tests.steps import count_builds
 
 OPTIONS = {
     "SGD": {"lr": 0.1, "momentum": 0.9, "dampening": 0.2},
@@ -160,13 +160,13 @@ def test_groups_that_part_ways_build_no_kernel():
     def run(module):
         optimizer = module.AdamW([{"params": torch.ones(4)} for _ in range(3)], 0.1)
         train(optimizer, [4])
-        builds = launch.build.cache_info().misses
+        builds = count_builds()
         for step, group in enumerate(optimizer.param_groups):
             group.update(lr=0.2 + step, betas=[0.5, 0.6])
             train(optimizer, [step])
             group["betas"][0] = 0.7
             params = train(optimizer, [5])
-        assert launch.build.cache_info().misses == builds
+        assert count_builds() == builds
         return params
 
     close(run(symopt.torch), run(torch.optim))

@@ -126,7 +126,6 @@ def test_any_series_of_changes_gives_torchs_result(changes):
 
 @pytest.mark.parametrize("others", [1, 100])
 def test_every_way_of_moving_data_is_seen(others):
-    assert places._fields() is not None
     for move in (set_data(torch.clone), slide, swap, lambda _, param: param.share_memory_()):
         param = nn.Parameter(torch.ones(8)[4:])
         watched = places.Places([*map(torch.ones, range(others)), param])

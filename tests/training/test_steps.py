@@ -9,9 +9,9 @@ import torch
 from torch.nn import functional
 
 import symopt as so
-from symopt.runtime.launch import build
 from tests.closeness import assert_same_change
 from tests.reference import assert_each_step_matches_evaluator, assert_matches_evaluator
+from tests.steps import count_builds
 
 
 def classifier(widths, dtype="float32"):
@@ -48,7 +48,7 @@ def test_an_mlp_trains_as_in_torch_at_every_batch_size(backend):
         return hidden @ params["w1"] + params["b1"]
 
     initial = {name: runtime.read(name) for name in params}
-    builds = build.cache_info().misses
+    builds = count_builds()
     for size in (32, 1, 129, 7, 300, 32):
         fed = batch(size, widths)
         expected = functional.cross_entropy(forward(fed["x"]), torch.tensor(fed["labels"]).long())
@@ -59,7 +59,7 @@ def test_an_mlp_trains_as_in_torch_at_every_batch_size(backend):
         (scores,) = predict.execute({"x": fed["x"][:5]})
         assert_same_change(scores, forward(fed["x"][:5]))
     assert_same_change({name: runtime.read(name) for name in params}, params, initial, steps=6)
-    assert build.cache_info().misses == builds
+    assert count_builds() == builds
 
 
 def test_a_recipe_with_a_norm_an_average_and_absent_inputs(schedule):

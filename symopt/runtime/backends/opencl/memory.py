@@ -1,5 +1,6 @@
 """Memory in a device's own buffers."""
 
+from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -10,14 +11,18 @@ from symopt.codegen.passes.parts import part_starts
 from symopt.graph.coding import stored_bytes
 from symopt.graph.node import Node
 from symopt.graph.tensor import Array, as_bytes
-from symopt.runtime.driver import check_process
+from symopt.runtime.backends.opencl.driver import check_process
 from symopt.runtime.feeds import is_device_array
 from symopt.runtime.memory import Block, Memory
+
+_LARGEST_FILL = 1 << 30  # NVIDIA's driver is unreliable from 2 GiB
+_MOST_UPLOADS = 64  # under way at once
 
 
 class BufferMemory(Memory):
     def __init__(self, queue: Any) -> None:
         self.queue = queue
+        self.uploads: deque[Any] = deque()  # events, which are kept since dropping one waits
         self.largest = min(queue.device.max_mem_alloc_size, 1 << 32)
         self.largest_buffer: int = queue.device.max_mem_alloc_size
 
@@ -39,7 +44,9 @@ class BufferMemory(Memory):
         try:
             buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
             # Drivers allocate on first use, so this is where they run out.
-            cl.enqueue_fill_buffer(self.queue, buffer, np.uint32(0), 0, size).wait()
+            for start in range(0, size, _LARGEST_FILL):
+                length = min(size - start, _LARGEST_FILL)
+                cl.enqueue_fill_buffer(self.queue, buffer, np.uint32(0), start, length).wait()
         except cl.Error as error:
             device = self.queue.device
             raise MemoryError(
@@ -49,18 +56,21 @@ class BufferMemory(Memory):
         return buffer
 
     def upload(self, block: Block, array: Array) -> None:
-        self.start_upload(block, array, blocking=True)
+        self.start_upload(block, array)
+        self.finish_uploads()
 
-    def start_upload(self, block: Block, array: Array, blocking: bool = False) -> Any:
-        """Keep the events that this returns, since dropping one waits for the copy."""
+    def start_upload(self, block: Block, array: Array) -> None:
         import pyopencl as cl
 
         check_process()
-        data = as_bytes(np.ascontiguousarray(array))
-        return [
-            cl.enqueue_copy(self.queue, buffer, piece, dst_offset=offset, is_blocking=blocking)
-            for buffer, offset, piece in _pieces(block, data)
-        ]
+        for buffer, offset, piece in _pieces(block, as_bytes(np.ascontiguousarray(array))):
+            event = cl.enqueue_copy(self.queue, buffer, piece, dst_offset=offset, is_blocking=False)
+            self.uploads.append(event)
+        self.finish_uploads(_MOST_UPLOADS)
+
+    def finish_uploads(self, but: int = 0) -> None:
+        while len(self.uploads) > but:
+            self.uploads.popleft().wait()
 
     def download(self, block: Block, array: Array) -> None:
         import pyopencl as cl

@@ -1,15 +1,13 @@
 """The host's scalar arithmetic as C99, printed from the instructions that Python runs."""
 
 from string import Formatter
+from typing import Protocol, runtime_checkable
 
 from symopt.codegen.kernel import label_of
 from symopt.codegen.passes.hoisting import HOST_LEAVES, HostBatch, HostInstruction
-from symopt.errors import ExportError
-from symopt.export.hypers import closed_bounds
-from symopt.export.text import real, string
-from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Node, reachable
+from symopt.codegen.printers.text import real, string
+from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Node
 from symopt.graph.operations import OPERATIONS
-from symopt.optimizers.hypers import Within
 
 # The member of `symopt_value` that holds each dtype.
 MEMBERS = {FLOAT64: "f64", FLOAT32: "f32", INT64: "i64", INT32: "i32", BOOL: "flag"}
@@ -23,23 +21,22 @@ static double mod(double a, double b) {
 }"""
 
 
-def refuse_python(nodes: list[Node]) -> None:
-    for node in nodes:
-        if node.op == "exchange":
-            raise ExportError(
-                "This step reduces over several processes through Python, which C cannot call. "
-                "Export a step of one process."
-            )
-        if node.op == "call" or (node.op == "check" and not isinstance(node.attr, Within)):
-            checks = ((n, n.attr) for n in nodes if isinstance(n.attr, Within))
-            subject = next(
-                (check.label for n, check in checks if node in reachable([n])), "This step"
-            )
-            name = getattr(node.attr, "__name__", type(node.attr).__name__)
-            raise ExportError(
-                f"{subject} calls the Python function {name!r}, which cannot be exported. Use a "
-                "ready schedule such as so.CosineDecay, or a sympy expression of the step."
-            )
+class _Interval(Protocol):
+    least: float
+    most: float
+    text: str
+
+
+@runtime_checkable
+class RangeCheck(Protocol):
+    """The one kind of `check` that needs no Python."""
+
+    label: str
+    interval: _Interval
+
+
+def needs_python(each: HostInstruction | Node) -> bool:
+    return each.op == "call" or (each.op == "check" and not isinstance(each.attr, RangeCheck))
 
 
 def batch_function(name: str, batch: HostBatch, results: list[tuple[str, DType]]) -> str:
@@ -69,8 +66,8 @@ def batch_function(name: str, batch: HostBatch, results: list[tuple[str, DType]]
 
 
 def _check(within: object, value: str) -> list[str]:
-    assert isinstance(within, Within)
-    least, most = map(real, closed_bounds(within.interval))
+    assert isinstance(within, RangeCheck)
+    least, most = map(real, (within.interval.least, within.interval.most))
     texts = f"{string(within.label)}, {string(within.interval.text)}"
     return [
         f"if (!({least} <= {value} && {value} <= {most})) {{",

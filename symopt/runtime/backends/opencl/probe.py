@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from symopt.runtime.driver import POCL
+from symopt.runtime.backends.opencl.driver import POCL
+from symopt.runtime.process import cache_folder
 
 _SECONDS = 120
 _SYSTEM_SVM = 4
@@ -21,7 +22,7 @@ import random, sys, types
 folder, version, name, try_host = sys.argv[1:]
 sys.modules["symopt"] = package = types.ModuleType("symopt")  # its own start would import sympy
 package.__path__ = [folder]
-from symopt.runtime.driver import platforms
+from symopt.runtime.backends.opencl.driver import platforms
 devices = (each for found in platforms().values() for each in found)
 device = next(each for each in devices if (each.platform.version, each.name) == (version, name))
 import numpy as np, pyopencl as cl
@@ -35,6 +36,10 @@ __kernel void probe(__global int *out, ulong host) {
 }''' % number).build().probe
 out, host = np.zeros(1, np.int32), np.ones(1, np.int32)
 buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)
+cl.enqueue_fill_buffer(queue, buffer, np.int32(number + 1), 0, 4)
+cl.enqueue_copy(queue, out, buffer)
+if out[0] != number + 1:
+    sys.exit("filling a buffer gave a wrong value")
 for address in [0, host.ctypes.data][: 1 + int(try_host)]:
     kernel(queue, (1,), (1,), buffer, np.uint64(address))
     cl.enqueue_copy(queue, out, buffer)
@@ -56,10 +61,10 @@ class Verdict(NamedTuple):
 
 def probe(device: Any, fresh: bool = False) -> Verdict:
     """A good verdict is remembered until the driver or the system's toolchain changes."""
-    record = _cache_folder() / _fingerprint(device)
+    record = cache_folder() / fingerprint(device)
     if not fresh and os.access(record, os.R_OK) and (said := record.read_text().split()):
         return Verdict(None, "reaches-host" in said)
-    package, try_host = str(Path(__file__).parents[1]), str(int(_may_reach_host(device)))
+    package, try_host = str(Path(__file__).parents[3]), str(int(_may_reach_host(device)))
     arguments = [package, device.platform.version, device.name, try_host]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     try:
@@ -77,7 +82,7 @@ def probe(device: Any, fresh: bool = False) -> Verdict:
     if "works" not in child.stdout.split():
         return Verdict(diagnose(device.platform.name, child.stderr))
     with suppress(OSError):  # without a cache, the next process asks again
-        record.parent.mkdir(parents=True, exist_ok=True)
+        record.parent.mkdir(0o700, parents=True, exist_ok=True)
         record.write_text(child.stdout)
     return Verdict(None, "reaches-host" in child.stdout.split())
 
@@ -108,11 +113,7 @@ def _may_reach_host(device: Any) -> bool:
     )
 
 
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "symopt")
-
-
-def _fingerprint(device: Any) -> str:
+def fingerprint(device: Any) -> str:
     libraries = f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
     toolchain = [shutil.which("ld") or "", "/usr/lib/gcc", "/usr/lib64", libraries]
     facts = [

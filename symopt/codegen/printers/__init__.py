@@ -1,0 +1,1 @@
+"""Printers: from the compiler's forms to source text."""

@@ -1,0 +1,1 @@
+"""OpenCL. It imports pyopencl late, so that importing symopt starts no driver."""
