@@ -222,7 +222,7 @@ def for_count(count: Node, conditions: tuple[Node, ...]) -> tuple[Node, ...]:
 
     def tests_count(node: Node) -> bool:
         if node.tier is Tier.HOST:
-            return node.op != "present" and count in reachable([node])
+            return count in reachable([node])
         return node.op in ("and", "or", "not") and any(map(tests_count, node.args))
 
-    return tuple([condition for condition in conditions if not tests_count(condition)])
+    return tuple([c for c in conditions if not (is_flag(c) and tests_count(c))])

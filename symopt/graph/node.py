@@ -15,6 +15,7 @@ import numpy as np
 from symopt.errors import GraphError
 from symopt.graph.lengths import Batched, monomial
 from symopt.graph.lengths import Shape as Shape
+from symopt.graph.operations import OPERATIONS
 from symopt.graph.operators import Functions, Operators
 from symopt.graph.settings import Cell
 
@@ -215,7 +216,8 @@ def intern(
     precision: DType = FLOAT64,
     conditions: tuple[Node, ...] = (),
 ) -> Node:
-    key = (op, args, attr, shape, dtype)
+    # The arguments settle the rest for elementwise operations, and short keys hash faster.
+    key = (op, args) if op in OPERATIONS else (op, args, attr, shape, dtype)
     nodes = graph.nodes
     node = nodes.get(key)
     if node is None:
@@ -343,11 +345,9 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 
 def reachable(roots: Iterable[Node]) -> list[Node]:
     """Every node that `roots` depend on, arguments first. Works at any depth."""
-    seen = dict.fromkeys(roots)
-    stack = list(seen)
-    while stack:
-        for arg in stack.pop().args:
-            if arg not in seen:
-                seen[arg] = None
-                stack.append(arg)
+    seen = set(roots)
+    level = seen
+    while level:
+        level = {arg for node in level for arg in node.args if arg not in seen}
+        seen |= level
     return sorted(seen, key=attrgetter("index"))

@@ -27,6 +27,8 @@ _MAGNIFIED = {
     "mod": (0, 1),
 }
 _SOURCES = {"variable", "input", "exp"}  # may be subnormal whatever their arguments are
+_PLAIN = {"variable", "input", "add", "sub", "mul", "assign", "carry"}
+_HOST = Tier.HOST
 _SUMS = {"reduce", "row_reduce", "total", "exchange"}
 
 
@@ -35,7 +37,7 @@ def flush_floors(nodes: list[Node]) -> dict[Cell, float] | None:
     analysis = _Analysis()
     floors: dict[Cell, float] = {}
     for node in nodes:
-        if node.tier is Tier.HOST:
+        if node.tier is _HOST or analysis.is_ordinary(node):
             continue
         if node in node.graph.flush_safe:
             analysis.unaffected[node] = ()
@@ -53,6 +55,17 @@ class _Analysis:
     def __init__(self) -> None:
         self.unaffected: dict[Node, Floors] = {}  # with the floors that this depends on
         self._errors: dict[Node, float] = {}  # bounds for the other nodes, if above `_ERROR`
+
+    def is_ordinary(self, node: Node) -> bool:
+        """A shortcut for most nodes: they magnify nothing, and have the least error."""
+        if node.op not in _PLAIN or node.dtype.kind != "f":
+            return False
+        for arg in node.args:
+            if arg in self._errors or arg in self.unaffected:
+                return False
+            if arg.tier is _HOST and (arg.op == "const" or node.op in ("add", "sub")):
+                return False
+        return True
 
     def needs(self, node: Node) -> Floors:
         """The floors without which `node` would magnify an error."""
@@ -105,7 +118,7 @@ class _Analysis:
         """The floors under which all of `nodes` are unaffected."""
         floors: tuple[tuple[Cell, float], ...] = ()
         for node in nodes:
-            if node.tier is not Tier.HOST:
+            if node.tier is not _HOST:
                 own = self.unaffected.get(node)
                 if own is None:
                     return None
@@ -114,8 +127,8 @@ class _Analysis:
 
     def _absorbed(self, args: tuple[Node, ...], signed: bool) -> Floors:
         """The floors under which one of two operands is a scalar far above the other's error."""
-        value, scalar = reversed(args) if args[0].tier is Tier.HOST else args
-        if scalar.tier is not Tier.HOST:
+        value, scalar = reversed(args) if args[0].tier is _HOST else args
+        if scalar.tier is not _HOST:
             return None
         if self.unaffected.get(value) == ():
             return ()
@@ -124,7 +137,7 @@ class _Analysis:
 
     def _is_floored(self, node: Node) -> bool:
         """Whether it is a floor added to what is never negative, as `abs(g) + eps` is."""
-        is_sum = node.op == "add" and node.tier is not Tier.HOST and self.unaffected.get(node)
+        is_sum = node.op == "add" and node.tier is not _HOST and self.unaffected.get(node)
         return bool(is_sum) and all(map(_is_never_negative, node.args))
 
 
@@ -143,10 +156,10 @@ def _at_least(scalar: Node, least: float, signed: bool) -> Floors:
 
 
 def _is_never_negative(node: Node) -> bool:
-    if node.op == "mul" and node.args[0].tier is Tier.HOST:  # a decay
+    if node.op == "mul" and node.args[0].tier is _HOST:  # a decay
         node = node.args[1]
     is_square = node.op == "variable" and node.tensor.kind == "square"
-    return is_square or node.tier is Tier.HOST or node.op in ("abs", "sqrt")
+    return is_square or node.tier is _HOST or node.op in ("abs", "sqrt")
 
 
 def _positive_constant(node: Node) -> bool:
