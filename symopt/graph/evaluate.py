@@ -10,7 +10,7 @@ from symopt.graph.lengths import length_at, shape_at
 from symopt.graph.node import TRANSPARENT, Node, Tensor, constant_value
 from symopt.graph.operations import IDENTITIES, OPERATIONS
 from symopt.graph.ranks import exchange
-from symopt.graph.sparse import SparseRows, densified, listed_mask, without_repeats
+from symopt.graph.sparse import SparseRows, densified, row_mask, without_repeats
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
 
@@ -27,9 +27,9 @@ def evaluate(
     feeds = {**feeds, **{node: each[0] for node, each in rounds.items()}}
     updated, outputs = _evaluate_once(step, read, feeds)
     for node, each in rounds.items():
-        listed = node.conditions[1]
+        mask = node.conditions[1]
         repeated = [
-            var for var, new in step.assignments.items() if listed in new.assignment.conditions
+            var for var, new in step.assignments.items() if mask in new.assignment.conditions
         ]
         for rows in each[1:]:
             again, _ = _evaluate_once(
@@ -55,7 +55,7 @@ def _evaluate_once(
             elif node.op in ("input", "indexed_rows"):
                 value = given.get(node.tensor, 0)
                 if node.op == "indexed_rows" and node.tensor in given:
-                    value = listed_mask(getattr(value, "indices", value), node)
+                    value = row_mask(getattr(value, "indices", value), node)
                 elif isinstance(value, SparseRows):
                     value = densified(value, node)
             elif node.op == "batch":

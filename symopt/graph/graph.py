@@ -33,6 +33,7 @@ from symopt.graph.products import matmul
 from symopt.graph.ranks import Spread
 from symopt.graph.settings import Assumption, Cell, Setting
 from symopt.graph.state import Owner, States
+from symopt.graph.tensor import weight_of
 
 _FUNCTIONS = Functions(
     elementwise, raised, matmul, lookup, reshape, transpose, reductions.sum, reductions.mean
@@ -51,6 +52,8 @@ class Graph(States):
         self.optimizers: dict[Any, None] = {}  # those that have built updates here
         self.scope: Any = None  # that of the optimizer which is building updates at present
         self.history: list[Node] = []  # every `assign`, each time that it was asked for
+        # By weight, the conditions of a gradient that covers some rows, while a stage works on it.
+        self.masked_gradients: dict[Node, tuple[Node, ...]] = {}
         self._companion_updates: dict[Node, Node] = {}  # by the update of their weight
 
     def update(
@@ -80,6 +83,9 @@ class Graph(States):
         if where is not None:
             nodes[variable] = self.when(nodes[variable], where, like=weight)
         conditions = joint_conditions(nodes.values())
+        masked = self.masked_gradients.get(weight_of(weight), ())
+        if any(c.op == "present" and c in conditions for c in masked):
+            conditions = tuple(dict.fromkeys(conditions + masked))  # reshaping drops masks
         if len(nodes) == 1 and nodes[variable] is variable:
             return self._assign(variable, variable, conditions)
         companion = self._companion(weight)

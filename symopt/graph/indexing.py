@@ -49,7 +49,7 @@ def scatter(values: Node, indices: Node, shape: Shape) -> Node:
     return derive("scatter", (values, indices), shape=shape, conditions=conditions)
 
 
-def listed_rows(indices: Node, shape: Shape) -> Node:
+def indexed_rows(indices: Node, shape: Shape) -> Node:
     """The mask of the rows that `indices` names."""
     tensor = index_input(indices).tensor
     return intern(

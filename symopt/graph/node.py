@@ -43,7 +43,7 @@ class Tier(IntEnum):
 @dataclass(frozen=True, eq=False)
 class Tensor:
     name: str
-    role: str  # what kernels and equations call it: "weight", "grad" or a state's slot
+    role: str  # what kernels and equations call it: "weight", "grad" or the name of state
     storage: DType
     fill: float = 0  # the initial value, unless there is a snapshot
     snapshot: int | None = None  # where `Snapshots` holds the initial value

@@ -28,7 +28,7 @@ def densified(rows: SparseRows, like: Node) -> Array:
     return dense
 
 
-def listed_mask(indices: Array, like: Node) -> Array:
+def row_mask(indices: Array, like: Node) -> Array:
     mask = np.zeros(like.shape, bool)
     mask[indices] = True
     return mask

@@ -73,6 +73,7 @@ class Optimizer(Grouped):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        cls._refuse_unused("make", "make_multiple", Optimizer)
         if "make_multiple" in vars(cls) and "joint" not in vars(cls):
             cls.joint = True
 

@@ -54,6 +54,17 @@ class Component:
         vars(self)["settings"] = {name: Setting(f"{owner}.{name}", None) for name in self.declared}
         self.set(**bound.arguments)
 
+    @classmethod
+    def _refuse_unused(cls, one: str, many: str, base: type) -> None:
+        """Only the base class's method for many tensors calls the one for a single tensor."""
+        inherited = getattr(cls, many)
+        is_ours = inherited.__module__.startswith("symopt.")
+        if one in vars(cls) and is_ours and inherited is not getattr(base, many):
+            raise SettingError(
+                f"{cls.__name__}.{one} would never be called, since {inherited.__qualname__} "
+                f"does all the work. Override {many} instead."
+            )
+
     def _check_positional(self, args: tuple[Any, ...]) -> None:
         """Raise for arguments that are a known mistake, before they are matched to names."""
 

@@ -15,8 +15,17 @@ class Journal:
         # What the whole step depends on, each with the updates of the stage that decides it.
         self.flags: dict[Node, frozenset[Node]] = {}
 
+    def start_stage(self, grads: Mapping[Node, Node]) -> None:
+        """What the stage computes from a gradient then changes only the rows that it covers."""
+        self.graph.masked_gradients = {
+            self.graph.lookup(weight): grad.conditions
+            for weight, grad in grads.items()
+            if any(condition.shape for condition in grad.conditions)
+        }
+
     def finish_stage(self, grads: Mapping[Node, Node], owner: Owner | None = None) -> None:
         """`grads` are those that the stage was given, by weight."""
+        self.graph.masked_gradients = {}
         self.graph.update_implied(grads, self._start, owner)
 
     def add_flags(self, flags: Iterable[Node], since: int) -> None:

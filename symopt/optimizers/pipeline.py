@@ -46,6 +46,7 @@ def build_updates(
     journal = Journal(graph)
     with scope.building([*users, optimizer, *after]):
         _transform(live, users, journal)
+        journal.start_stage(live)
         updates = _apply_rule(optimizer, rule, live, graph)
         for stage in after:
             journal.finish_stage(live)
@@ -163,6 +164,7 @@ def _transform(
     for transform, weights in users.items():
         given = {weight: grads[weight] for weight in weights}
         start = len(graph.history)
+        journal.start_stage(given)
         results = transform.transform_multiple(weights, list(given.values()), graph)
         for (weight, grad), result in zip(given.items(), results, strict=True):
             if not isinstance(result, Node) or result.shape != weight.shape:

@@ -14,6 +14,7 @@ class Transform(Component):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        cls._refuse_unused("transform", "transform_multiple", Transform)
         if "transform_multiple" in vars(cls) and "joint" not in vars(cls):
             cls.joint = True
 

@@ -13,7 +13,7 @@ from symopt.errors import GraphError
 from symopt.graph import reductions
 from symopt.graph.functions import equal, where
 from symopt.graph.graph import graph_of
-from symopt.graph.indexing import listed_rows, lookup, scatter
+from symopt.graph.indexing import indexed_rows, lookup, scatter
 from symopt.graph.layout import broadcast_to, reshape, transpose
 from symopt.graph.lengths import Shape
 from symopt.graph.node import BOOL, Contraction, Node, Tier, as_node, cast, constant, reachable
@@ -80,7 +80,7 @@ def _finished(adjoint: Node, variable: Node, users: list[Node], loss: Node) -> N
         gradient = reshape(broadcast_to(gradient, (1,)), ())
     conditions = [c for c in loss.conditions if c not in gradient.conditions]
     if users and all(user.op == "lookup" and user.attr for user in users):
-        masks = dict.fromkeys(listed_rows(user.args[1], variable.shape) for user in users)
+        masks = dict.fromkeys(indexed_rows(user.args[1], variable.shape) for user in users)
         conditions.append(functools.reduce(operator.or_, masks))
     return graph.label(functools.reduce(graph.when, conditions, gradient), "grad")
 

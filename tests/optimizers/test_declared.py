@@ -96,6 +96,24 @@ def test_rules_and_weight_transforms_lose_no_update_or_count():
     assert (trainer["w"], trainer["w/odd/last"], trainer["w/odd_2/seen"]) == (-21, 300, 3)
 
 
+def test_a_rule_that_reshapes_still_leaves_other_rows_alone(backend):
+    def make(self, w, g, graph):
+        m = graph.state(self, w, "m")
+        new_m = m + (2 * g).reshape(-1).reshape(w.shape)
+        return graph.update(w, w - new_m, {m: new_m})
+
+    trainer = Trainer(stage(so.Optimizer, make), {"w": np.zeros((2, 3))}, backend, sparse=["w"])
+    for row in (0, 1):
+        trainer.step(w=so.SparseRows(np.array([row]), np.ones((1, 3))))
+    assert (trainer["w"] == -2).all()
+
+
+@pytest.mark.parametrize(("base", "name"), [(so.Rule, "make"), (so.ClipByGlobalNorm, "transform")])
+def test_a_method_that_would_never_be_called_is_refused(base, name):
+    with pytest.raises(so.SettingError, match=f"Override {name}_multiple"):
+        type("Unused", (base,), {name: every_second, "__module__": __name__})
+
+
 def anchored(self, w, g, graph):
     """Goes halfway back to the first weight, which it never updates."""
     first = graph.state(self, w, "first", initial=w)
