@@ -22,10 +22,10 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# PoCL's wheel is for x86-64 Linux and needs a linker. Where no device works, root gets the
-# distribution's packages; for anyone else the doctor prints the command that installs them.
+# PoCL's wheel is for x86-64 Linux and needs a linker. Where OpenCL does not work on the CPU, root
+# gets the distribution's packages; for anyone else the doctor prints the command that installs them.
 driver: $(VENV)/has-symopt
-	@$(BIN)/symopt doctor >/dev/null 2>&1 || { \
+	@SYMOPT_DEVICE=cpu $(BIN)/symopt doctor >/dev/null 2>&1 || { \
 	  if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 	    apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 	      apt-get install -y -qq --no-install-recommends pocl-opencl-icd gcc libc6-dev; \

@@ -73,7 +73,8 @@ def run(options: argparse.Namespace) -> int:
     rate, limit = cost.bytes_moved / seconds, traffic.bytes / streaming
     share = f"{rate / limit:.0%} of the measured bandwidth ({limit / 1e9:.1f} GB/s)"
     _say("traffic", f"{rate / 1e9:.1f} GB/s, {share}")
-    path = Path(tempfile.mkdtemp(prefix="symopt-demo-"), "adamw.cl")
+    path = Path(tempfile.mkdtemp(prefix="symopt-demo-"), "adamw.c")
+    path = path if runtime.target.kind == "host" else path.with_suffix(".cl")
     path.write_text(step.program.source)
     _say("kernel", str(path))
     return 0

@@ -5,19 +5,22 @@ import platform
 from typing import Any
 
 from symopt import __version__
-from symopt.errors import DeviceError
-from symopt.runtime import devices
+from symopt.errors import DeviceError, SymoptError
+from symopt.runtime.backend import Device
+from symopt.runtime.backends.host.device import HostDevice
 from symopt.runtime.backends.opencl import device as opencl
-from symopt.runtime.backends.opencl.probe import Verdict, probe
+from symopt.runtime.backends.opencl.probe import probe
+from symopt.runtime.devices import ENVIRONMENT_VARIABLE, open_device
 from symopt.runtime.process import available_cores
+from symopt.runtime.selfcheck import self_check
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser(
         "doctor",
-        help="list the OpenCL devices, and try a kernel on each",
-        description="List the OpenCL devices, best first. Each builds and runs a new kernel in a "
-        "child process; one that fails says what to do. The status is 0 if the default one works.",
+        help="list the devices, and try a kernel on each",
+        description="List the OpenCL devices, best first, and then the host's C compiler. Each "
+        "runs a kernel; one that fails says what to do. The status is 0 if the default one works.",
     )
     parser.set_defaults(run=run)
 
@@ -27,15 +30,15 @@ def run(options: argparse.Namespace) -> int:
         f"symopt {__version__}, Python {platform.python_version()}, {platform.system()} "
         f"{platform.machine()}, usable cores: {available_cores()}"
     )
-    verdicts = []
-    for device in opencl.candidates():
+    found = opencl.candidates()
+    if not found:
+        print(f"\n{opencl.missing_driver_advice()}")
+    for device in found:
         print(f"\n{opencl.kind_of(device)}: {opencl.describe(device)}", flush=True)
-        verdicts.append(probe(device, fresh=True))
-        print(f"  {_traits(device)}\n  {_judgement(verdicts[-1])}")
-    if verdicts and all(verdict.fault for verdict in verdicts):
-        raise DeviceError("No OpenCL device works.")
-    print(f"\ndefault: {devices.open_device(None, None, None).name}")
-    print(f"To choose another, set {devices.ENVIRONMENT_VARIABLE} to cpu, gpu or part of its name.")
+        print(f"  {_traits(device)}\n  {_opencl_verdict(device)}")
+    print(f"\n{_host_report()}")
+    print(f"\ndefault: {open_device(None, None, None).name}")
+    print(f"To choose another, set {ENVIRONMENT_VARIABLE} to host, cpu, gpu or part of its name.")
     return 0
 
 
@@ -47,8 +50,28 @@ def _traits(device: Any) -> str:
     )
 
 
-def _judgement(verdict: Verdict) -> str:
+def _opencl_verdict(device: Any) -> str:
+    verdict = probe(device, fresh=True)
     if verdict.fault:
         return f"FAILS: {verdict.fault}"
     arrays = "used where they lie" if verdict.reaches_host else "copied to its buffers"
-    return f"works; host arrays are {arrays}"
+    if opencl.kind_of(device) == "cpu":
+        return f"works; host arrays are {arrays}"
+    opened = opencl.OpenCLDevice(opencl.new_queue(device), None)
+    return _self_check_verdict(opened, f"host arrays are {arrays}")
+
+
+def _host_report() -> str:
+    try:
+        device = HostDevice(None)
+    except SymoptError as error:
+        return f"host\n  FAILS: {error}"
+    return f"{device.name}\n  {_self_check_verdict(device, f'threads: {device.threads}')}"
+
+
+def _self_check_verdict(device: Device, remark: str) -> str:
+    try:
+        fault = self_check(device)
+    except DeviceError as error:
+        fault = str(error)
+    return f"FAILS: {fault}" if fault else f"works, and passes the self-check; {remark}"

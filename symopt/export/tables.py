@@ -211,7 +211,7 @@ class _Printer:
             results = [(f"{kernel.name}: {f.name}", f.dtype) for f in kernel.fields.values()]
             fields = [(row.fields[f.name][1], f.dtype.itemsize) for f in kernel.fields.values()]  # type: ignore[index]
             members = [start + row.itemsize * member for member in cast(list[int], batch.members)]
-        self._parts.append(batch_function(name, batch, results))
+        self._parts.append(f"static {batch_function(name, batch)}")
         ops = [each.op for each in batch.instructions if each.op in HOST_LEAVES]
         leaves = [list(map(plan.leaf_value, ops, nodes)) for nodes in batch.leaves]
         return _braces(

@@ -1,10 +1,11 @@
 """What a graph knows about each of its variables and inputs."""
 
+import io
 import math
 import operator
+import os
 import tempfile
 import threading
-import weakref
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -23,6 +24,11 @@ ShapeLike: TypeAlias = int | Iterable[int | None]
 _SNAPSHOT_MEMORY = 16 << 20
 
 
+class _File(io.BufferedRandom):
+    # It closes without running Python code, in which a Ctrl-C would be swallowed.
+    __del__ = io.BufferedRandom.close
+
+
 class Snapshots:
     """Initial values as they were when given.
 
@@ -31,16 +37,19 @@ class Snapshots:
     """
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_SNAPSHOT_MEMORY)  # noqa: SIM115
+        self._file: io.BytesIO | _File = io.BytesIO()
         self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
 
     def add(self, array: Array) -> int:
         with self._lock:
             position = self._file.seek(0, 2)
-            if position + array.nbytes > _SNAPSHOT_MEMORY:
-                self._file.rollover()
+            if position + array.nbytes > _SNAPSHOT_MEMORY and isinstance(self._file, io.BytesIO):
+                with tempfile.TemporaryFile() as unnamed:
+                    file = _File(io.FileIO(os.dup(unnamed.fileno()), "r+"))
+                file.write(self._file.getvalue())
+                self._file = file
             self._file.write(as_bytes(np.ascontiguousarray(array)).data)
+            self._file.flush()
         return position
 
     def read_into(self, position: int, array: Array) -> None:

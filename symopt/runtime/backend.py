@@ -50,6 +50,8 @@ class Device(ABC):
     queue: Any = None  # the pyopencl queue, on an OpenCL device
     runs_kernels = True
     thread_limit: int | None = None  # may change between steps
+    # Of the device and its driver, if it must pass a self-check before its first use.
+    fingerprint: str | None = None
     bandwidth: float | None = None  # in bytes a second, once a profile has measured it
 
     def __init__(self, name: str, target: Target, memory: Memory) -> None:

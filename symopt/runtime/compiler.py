@@ -32,11 +32,11 @@ class Compiler:
     """A command with its flags. Raises `DeviceError` if it does not run."""
 
     def __init__(self, command: Sequence[str], flags: Sequence[str]) -> None:
-        self.name = shlex.join(command)
-        self._command = [*command, *flags, "-fno-fast-math", *_FLAGS]
+        self.command, self.name = command, shlex.join(command)
+        self._with_flags = [*command, *flags, "-fno-fast-math", *_FLAGS]
         try:
             macros = subprocess.run(
-                [*self._command, "-dM", "-E", "-x", "c", os.devnull],
+                [*self._with_flags, "-dM", "-E", "-x", "c", os.devnull],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 check=True,
@@ -46,7 +46,7 @@ class Compiler:
         except OSError as error:
             raise DeviceError(f"`{self.name}` does not run ({error.strerror})") from None
         # The macros name the compiler's version, and each feature of the processor that it may use.
-        facts = (self._command, _SHARED, sorted(macros.splitlines()), platform.libc_ver())
+        facts = (self._with_flags, _SHARED, sorted(macros.splitlines()), platform.libc_ver())
         self.identity = hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def load(self, source: str, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
@@ -97,7 +97,7 @@ class Compiler:
             text, built = folder / "step.c", folder / "step.so"
             text.write_text(source, "utf-8")
             process = subprocess.Popen(
-                [*self._command, *_SHARED, text, "-o", built, "-lm"],
+                [*self._with_flags, *_SHARED, text, "-o", built, "-lm"],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -147,7 +147,8 @@ class Executable:
     def _forget_feeds(self) -> None:
         self._layouts: ArrayLayouts | None = None  # of the last values
         self._apart: set[bytes] = set()  # addresses that overlap nothing written
-        self._repeatable: dict[int, Any] | None = None  # device arrays that passed as they were
+        self._on_device: dict[int, Any] | None = None  # the last values, if all passed as they were
+        self._device_traits: list[object] = []
 
     def _checked(self, position: int, value: Any) -> Any:
         node = self.step.inputs[position]
@@ -160,12 +161,18 @@ class Executable:
         return checked
 
     def _all_checked(self, values: list[Any]) -> dict[int, Any]:
-        last = self._repeatable
+        last = self._on_device
         if last is not None and all(map(is_, values, last.values())):
             return last
+        if last is not None and _traits(values) == self._device_traits:
+            for node, value in zip(self.step.inputs, values if self._written else (), strict=False):
+                self._written.refuse_overlap(node, value)
+            self._on_device = dict(enumerate(values))
+            return self._on_device
+        self._on_device = None
         checked = {k: self._checked(k, value) for k, value in enumerate(values)}
-        on_device = all([value is None or is_device_array(value) for value in checked.values()])
-        self._repeatable = checked if on_device else None
+        if all(v is None or (is_device_array(v) and v is checked[k]) for k, v in enumerate(values)):
+            self._device_traits, self._on_device = _traits(values), checked
         return checked
 
     def _learn_layouts(self, values: list[Any]) -> bytes:
@@ -199,3 +206,8 @@ class Executable:
 
         starts = memoryview(addresses).cast("q")
         return list(map(array, self.step.inputs, starts, self._shapes, self._sizes.tolist()))
+
+
+def _traits(values: list[Any]) -> list[object]:
+    """All that the checks read of device arrays."""
+    return [(v.shape, v.dtype, v.strides) if is_device_array(v) else v is None for v in values]

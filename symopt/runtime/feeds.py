@@ -1,5 +1,7 @@
 """Checks on the arrays that users hand over. They all run before a step writes anything."""
 
+import functools
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 from symopt.errors import InputError, near_matches
 from symopt.graph.coding import is_blocked
 from symopt.graph.lengths import shape_at
-from symopt.graph.node import INT64, Node
+from symopt.graph.node import INT64, Node, Shape
 from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
@@ -18,6 +20,17 @@ from symopt.graph.tensor import Array
 def is_device_array(value: object) -> bool:
     module = sys.modules.get("pyopencl.array")
     return module is not None and isinstance(value, module.Array)
+
+
+def is_packed(array: Any) -> bool:
+    """Whether it is C-contiguous. A new pyopencl array takes microseconds to work out its flags."""
+    usual = _packed_strides(array.shape, array.dtype.itemsize)
+    return array.strides == usual or bool(array.flags.c_contiguous)
+
+
+@functools.lru_cache(maxsize=4096)
+def _packed_strides(shape: Shape, itemsize: int) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def on_host(array: Any) -> Array:
@@ -87,7 +100,7 @@ def checked_array(node: Node, value: Any, shape: tuple[int, ...], convert: bool 
     storage = node.dtype if is_blocked(node) else node.tensor.storage
     if is_device_array(value):
         array = value
-        if not array.flags.c_contiguous:
+        if not is_packed(array):
             array = _device_array_in_order(node, array)
     else:
         array = _as_numpy(node, value)

@@ -129,7 +129,7 @@ class Launcher(Runner):
         self._is_settled = False
         for (setting, position), at in self._plan.hypers.items():
             numbers[at // WORD] = setting.value if position is None else setting.value[position]
-        self._flushes_subnormals = True
+        self._flushes_subnormals = self._program.step.may_flush_subnormals()
         self._settings_revision = revision
 
     def _set_present(self, present: bytes) -> None:

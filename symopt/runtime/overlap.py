@@ -1,7 +1,8 @@
 """Memory that a step writes must be no other operand's."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,10 @@ class Spans:
             )
         )
         self._entries = [(node, array) for *_, node, array in found]
-        exact = object if found and found[0][0] < 0 else np.int64
-        self._starts = np.array([entry[0] for entry in found], exact)
-        self._ends = np.array([entry[1] for entry in found], exact)
-        self._reach = np.maximum.accumulate(self._ends)
-        self._as_lists = self._starts.tolist(), self._reach.tolist()
+        self._starts, self._ends = [each[0] for each in found], [each[1] for each in found]
+        self._reach = list(accumulate(self._ends, max))
+        on_host = bisect_left(self._starts, 0)
+        self._host = [np.array(each[on_host:], np.int64) for each in (self._starts, self._reach)]
         for node, array in self._entries:
             if _overlaps_itself(array):
                 raise InputError(f"Several elements of {node!r} share one place in memory.")
@@ -42,27 +42,26 @@ class Spans:
     def may_overlap(self, starts: Array, sizes: Array) -> bool:
         """A quick test of many ranges of host memory at once."""
         if len(starts) <= _FEW:
-            first, reach = self._as_lists
             for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
-                if bisect_left(first, start + size) > bisect_right(reach, start):
+                if bisect_left(self._starts, start + size) > bisect_right(self._reach, start):
                     return True
             return False
-        before_end = self._starts.searchsorted(starts + sizes)
-        return bool(np.count_nonzero(before_end > self._reach.searchsorted(starts, "right")))
+        first, reach = self._host
+        before_end = first.searchsorted(starts + sizes)
+        return bool(np.count_nonzero(before_end > reach.searchsorted(starts, "right")))
 
     def refuse_overlap(self, node: Node, value: Any) -> None:
         array = value.values if isinstance(value, SparseRows) else value
         if array is None or not array.size:
             return
-        for other, written in self._touching(*_span(array)):
+        start, end = _span(array)
+        for k in range(bisect_right(self._reach, start), bisect_left(self._starts, end)):
+            other, written = self._entries[k]
+            if other is node or self._ends[k] <= start:
+                continue
             on_host = isinstance(array, np.ndarray) and isinstance(written, np.ndarray)
-            if other is not node and (not on_host or np.shares_memory(array, written)):
+            if not on_host or np.shares_memory(array, written):
                 raise InputError(f"{node!r} shares memory with {other!r}, which the step writes.")
-
-    def _touching(self, start: int, end: int) -> Iterator[tuple[Node, Any]]:
-        for k in range(self._reach.searchsorted(start, "right"), self._starts.searchsorted(end)):
-            if self._ends[k] > start:
-                yield self._entries[k]
 
 
 def _span(array: Any) -> tuple[int, int]:

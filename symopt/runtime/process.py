@@ -15,7 +15,11 @@ def available_cores() -> int:
     # Under OMP_PROC_BIND, OpenMP narrows this thread's mask, and remembers what it was.
     if os.name == "posix" and hasattr(loaded := ctypes.CDLL(None), "omp_get_num_procs"):
         cores = max(cores or 1, loaded.omp_get_num_procs())
-    return max(1, min([cores or 1, *map(math.ceil, cgroup_quotas())]))
+    return min(cores or 1, core_quota() or cores or 1)
+
+
+def core_quota() -> int | None:
+    return min(map(math.ceil, cgroup_quotas()), default=None)
 
 
 def cgroup_quotas(

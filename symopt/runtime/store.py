@@ -1,5 +1,6 @@
 """The values of a graph's variables."""
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,6 +33,7 @@ class Store:
         # For a weight that lies in memory with its axes in another order: those, outermost first.
         # Its state lies likewise, and so must what is fed for it.
         self.orders: dict[Node, tuple[int, ...]] = {}
+        self._pins: dict[Node, object] = {}
         self.revision = 0  # moves when a block does
 
     def ensure(self, variables: Iterable[Node]) -> None:
@@ -60,6 +62,11 @@ class Store:
             ) from None
 
     def attach(self, variable: Node, array: Any) -> None:
+        # NumPy refuses to resize an array, which would free its memory, while it has one of these.
+        owners = [
+            each for each in (array, getattr(array, "base", 0)) if isinstance(each, np.ndarray)
+        ]
+        self._pins[variable] = list(map(weakref.ref, owners))
         array = self._in_memory_order(variable, array)
         block = self.memory.borrow(array)
         if block is None:

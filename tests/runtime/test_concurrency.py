@@ -79,10 +79,9 @@ def interrupted(action, moment):
         sys.setprofile(interrupt)
         action()
         sys.setprofile(None)
-    return next(events, None) is None  # Python drops an interrupt that lands in a finalizer
+    return next(events, None) is None
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_moment_leaves_a_whole_step_or_none(backend):
     step, twin = (adam_step([(3, 2), 5], **backend) for _ in range(2))
     for each in (step, twin):
@@ -134,3 +133,17 @@ def test_subnormals_leave_the_callers_floating_point_mode_alone(schedule, size):
     assert set(step.runtime.read("w0")[:3].tolist()) <= {0, -float(tiny)}
     assert (tiny * np.float32(2)).view(np.int32) == 2 * tiny.view(np.int32) != 0
     assert (np.float32(1e-30) * np.float32(1e-10)).view(np.int32) != 0
+
+
+def test_subnormals_are_flushed_only_while_that_is_harmless(schedule):
+    opt = so.Adam(0.01)
+    step = sgd_step(opt=opt, **schedule)
+    grad = {"g0": np.full(3, 1e-18, np.float32)}
+    step.execute(grad)
+    flushed = step.runtime.read("w0/adam/exp_avg_sq")[0] == 0
+    assert flushed or schedule["device"] != "host"  # OpenCL may ignore the request
+    opt.eps = 0.0
+    for _ in range(10):
+        step.execute(grad)
+    assert step.runtime.read("w0/adam/exp_avg_sq")[0] > 0
+    np.testing.assert_allclose(step.runtime.read("w0"), -0.11, rtol=0.2)

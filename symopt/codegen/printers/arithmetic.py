@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 from symopt.codegen.kernel import label_of
 from symopt.codegen.passes.hoisting import HOST_LEAVES, HostBatch, HostInstruction
 from symopt.codegen.printers.text import real, string
-from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Node
+from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, Node
 from symopt.graph.operations import OPERATIONS
 
 # The member of `symopt_value` that holds each dtype.
@@ -39,8 +39,7 @@ def needs_python(each: HostInstruction | Node) -> bool:
     return each.op == "call" or (each.op == "check" and not isinstance(each.attr, RangeCheck))
 
 
-def batch_function(name: str, batch: HostBatch, results: list[tuple[str, DType]]) -> str:
-    """`results` holds a remark and the stored dtype for each of the batch's."""
+def batch_function(name: str, batch: HostBatch) -> str:
     leaves = iter(enumerate(batch.leaves[0]))
     names: list[str] = []
     lines = ["(void)refusal;"]
@@ -57,11 +56,11 @@ def batch_function(name: str, batch: HostBatch, results: list[tuple[str, DType]]
             label, value = "x", _expression(each, args)
         names.append(f"{label}_{index}")
         lines.append(f"const {_TYPES[each.dtype]} {names[-1]} = {value};")
-    for position, (index, (remark, dtype)) in enumerate(zip(batch.results, results, strict=True)):
-        lines.append(f"out[{position}].{MEMBERS[dtype]} = {names[index]}; /* {remark} */")
-    header = (
-        f"static int {name}(const symopt_value *in, symopt_value *out, symopt_refusal *refusal)"
-    )
+    for position, index in enumerate(batch.results):
+        lines.append(
+            f"out[{position}].{MEMBERS[batch.instructions[index].dtype]} = {names[index]};"
+        )
+    header = f"int {name}(const symopt_value *in, symopt_value *out, symopt_refusal *refusal)"
     return "\n".join([f"{header} {{", *(f"  {line}" for line in [*lines, "return 0;"]), "}"])
 
 

@@ -22,6 +22,7 @@ from symopt.runtime.launcher import Call, Launcher
 from symopt.runtime.store import Store
 
 _FIRST_BUFFER_ARGUMENT = 5
+_COMPLETE = 0  # the status of an event
 
 
 class _Share(NamedTuple):
@@ -107,9 +108,9 @@ class BufferLauncher(Launcher):
             self._link()
         for queue in self._other_queues:  # a kernel of the caller's own leaves no event
             queue.finish()
-        last = self._event
-        if events := [each for array in self._arrays for each in array.events if each is not last]:
-            cl.enqueue_barrier(self._queue, wait_for=events)
+        left = [each for array in self._arrays for each in array.events if each is not self._event]
+        if unfinished := [each for each in left if each.command_execution_status != _COMPLETE]:
+            cl.enqueue_barrier(self._queue, wait_for=unfinished)
         super()._step()
 
     def _calls(self, first: int, last: int) -> list[Call]:

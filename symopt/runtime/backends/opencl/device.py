@@ -18,7 +18,7 @@ from symopt.runtime.backends.opencl import driver
 from symopt.runtime.backends.opencl.buffers import BufferLauncher
 from symopt.runtime.backends.opencl.kernels import HostAddressLauncher
 from symopt.runtime.backends.opencl.memory import BufferMemory
-from symopt.runtime.backends.opencl.probe import INSTALL_POCL, Verdict, probe
+from symopt.runtime.backends.opencl.probe import INSTALL_POCL, Verdict, fingerprint, probe
 from symopt.runtime.memory import HostMemory
 from symopt.runtime.process import available_cores, is_forked
 from symopt.runtime.store import Store
@@ -30,9 +30,11 @@ class OpenCLDevice(Device):
     """`choice` is a queue, "cpu", "gpu", or part of a name; "" is part of every one."""
 
     def __init__(self, choice: Any, target: Target | str | None, float64: bool = False) -> None:
+        if target is not None and (kind := as_target(target).kind) not in ("cpu", "gpu"):
+            raise DeviceError(f"An OpenCL device cannot run the target {kind!r}.")
         if isinstance(choice, str):
             device = _choose(choice, float64)
-            self.queue, sibling = _queue(device), _calling_thread_sibling(device)
+            self.queue, sibling = new_queue(device), _calling_thread_sibling(device)
         else:
             self.queue, sibling = _checked_queue(choice), None
             device = choice.device
@@ -43,7 +45,8 @@ class OpenCLDevice(Device):
         memory = HostMemory() if fitted.addressing == "host" else BufferMemory(self.queue)
         super().__init__(describe(device), fitted, memory)
         # It runs small steps without waking other threads.
-        self._small_queue = _queue(sibling) if memory.is_host and sibling else self.queue
+        self._small_queue = new_queue(sibling) if memory.is_host and sibling else self.queue
+        self.fingerprint = fingerprint(device) if kind_of(device) == "gpu" else None
         self._cores, self._units = available_cores(), int(device.max_compute_units)
 
     @property
@@ -150,7 +153,7 @@ def _context(device: Any) -> Any:
         return cl.Context([device])
 
 
-def _queue(device: Any) -> Any:
+def new_queue(device: Any) -> Any:
     import pyopencl as cl
 
     return cl.CommandQueue(_context(device))
@@ -163,7 +166,7 @@ def _check_answers(device: Any) -> None:
 
     if not _pocl_version(device) or is_forked() is False:
         return
-    marker, deadline = cl.enqueue_marker(_queue(device)), time.monotonic() + _SECONDS_TO_ANSWER
+    marker, deadline = cl.enqueue_marker(new_queue(device)), time.monotonic() + _SECONDS_TO_ANSWER
     while marker.command_execution_status > cl.command_execution_status.COMPLETE:
         if time.monotonic() > deadline:
             raise driver.forked_error()
@@ -184,8 +187,6 @@ def _target(device: Any, verdict: Verdict, wanted: Target | str | None) -> Targe
     if wanted is None:
         wanted = Target("cpu", "host") if verdict.reaches_host else kind_of(device)
     target = as_target(wanted)
-    if target.kind not in ("cpu", "gpu"):
-        raise DeviceError(f"{describe(device)} runs OpenCL, and not the target {target.kind!r}.")
     if target.addressing == "host" and not verdict.reaches_host:
         raise DeviceError(f"{describe(device)} cannot use host addresses.")
     if isinstance(wanted, str) and kind_of(device) == "gpu" and device.platform.name != "Apple":

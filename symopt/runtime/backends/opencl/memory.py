@@ -12,7 +12,7 @@ from symopt.graph.coding import stored_bytes
 from symopt.graph.node import Node
 from symopt.graph.tensor import Array, as_bytes
 from symopt.runtime.backends.opencl.driver import check_process
-from symopt.runtime.feeds import is_device_array
+from symopt.runtime.feeds import is_device_array, is_packed
 from symopt.runtime.memory import Block, Memory
 
 _LARGEST_FILL = 1 << 30  # NVIDIA's driver is unreliable from 2 GiB
@@ -21,7 +21,9 @@ _MOST_UPLOADS = 64  # under way at once
 
 class BufferMemory(Memory):
     def __init__(self, queue: Any) -> None:
-        self.queue = queue
+        import pyopencl as cl
+
+        self.queue, self._context, self._buffer_type = queue, queue.context, cl.MemoryObjectHolder
         self.uploads: deque[Any] = deque()  # events, which are kept since dropping one waits
         self.largest = min(queue.device.max_mem_alloc_size, 1 << 32)
         self.largest_buffer: int = queue.device.max_mem_alloc_size
@@ -83,13 +85,11 @@ class BufferMemory(Memory):
             array[...] = packed
 
     def borrow(self, array: Any) -> Block | None:
-        import pyopencl as cl
-
         usable = (
             is_device_array(array)
-            and array.flags.c_contiguous
-            and isinstance(array.base_data, cl.MemoryObjectHolder)
-            and array.context == self.queue.context
+            and is_packed(array)
+            and isinstance(array.base_data, self._buffer_type)
+            and array.context == self._context
             and array.offset % array.dtype.itemsize == 0
         )
         return Block(array.base_data, array.offset, array.nbytes) if usable else None
