@@ -96,13 +96,13 @@ def test_rules_and_weight_transforms_lose_no_update_or_count():
     assert (trainer["w"], trainer["w/odd/last"], trainer["w/odd_2/seen"]) == (-21, 300, 3)
 
 
-def test_a_rule_that_reshapes_still_leaves_other_rows_alone(backend):
+def test_a_rule_that_reshapes_still_leaves_other_rows_alone():
     def make(self, w, g, graph):
         m = graph.state(self, w, "m")
         new_m = m + (2 * g).reshape(-1).reshape(w.shape)
         return graph.update(w, w - new_m, {m: new_m})
 
-    trainer = Trainer(stage(so.Optimizer, make), {"w": np.zeros((2, 3))}, backend, sparse=["w"])
+    trainer = Trainer(stage(so.Optimizer, make), {"w": np.zeros((2, 3))}, sparse=["w"])
     for row in (0, 1):
         trainer.step(w=so.SparseRows(np.array([row]), np.ones((1, 3))))
     assert (trainer["w"] == -2).all()
