@@ -39,8 +39,9 @@ def test_model_average_keeps_its_windows(backend):
 def test_model_average_loses_nothing_when_it_moves_its_sum_aside(window):
     optimizer = so.chain(so.SGD(1), so.ModelAverage(1, window, window))
     trainer = Trainer(optimizer, {"w": [0]})
-    trainer.runtime.write("w/modelaverage/num_updates", 16382)
-    for count in range(1, 6):
+    for count in range(1, 9):
+        if count % 3 == 1:  # the sum is moved aside every 16,384 updates
+            trainer.runtime.write("w/modelaverage/num_updates", 16382)
         trainer.step(w=[-1])
         with optimizer.apply(trainer.runtime):
             assert_near(trainer["w"], windowed_mean(range(1, count + 1), 1, window, window))
