@@ -13,8 +13,9 @@ demo: $(VENV)/has-demo driver
 	$(BIN)/symopt demo
 	$(BIN)/python examples/book/recognize_digits.py
 
+# Idle threads of torch and NumPy would otherwise spin, on cores that other workers need.
 test: $(VENV)/has-test driver
-	$(BIN)/python -m pytest $(PYTEST)
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -26,6 +27,10 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device that runs the GPU schedule")
     parser.addoption("--effort", type=int, default=1, help="multiplies the random and long runs")
     parser.addoption("--update-golden", action="store_true", help="rewrite the golden kernels")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and sympy
 
 
 @pytest.fixture(scope="session")
