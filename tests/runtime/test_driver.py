@@ -1,6 +1,7 @@
 """A driver that is missing, broken or forked gives an error: never an abort or a hang."""
 
 import os
+import re
 
 import pytest
 
@@ -47,8 +48,10 @@ def test_no_driver(python, tmp_path):
 def test_no_linker_even_with_a_warm_cache(python, tmp_path):
     assert python(ONE_STEP) == "-1.0\n"
     said = python(ONE_STEP, PATH=tmp_path)
-    assert said.startswith("DeviceError: No OpenCL device works")
-    assert "linker" in said
+    if re.search(r"PoCL [3-6]\.|PoCL 7\.[01]", so.Runtime(so.Graph(), "pocl").device.name):
+        assert said.startswith("DeviceError: No OpenCL device works") and "linker" in said
+    else:  # later ones link by themselves
+        assert said == "-1.0\n"
 
 
 def test_a_home_that_cannot_be_written(python, tmp_path):
@@ -118,5 +121,5 @@ def beside_a_native_thread(device):
 in_a_child(lambda: beside_a_native_thread(device.name))
 in_a_child(lambda: beside_a_native_thread(queue))
 """
-        said = python(IN_A_CHILD + script).splitlines()
+        said = python(IN_A_CHILD + script, POCL_DEVICES=None).splitlines()
         assert ["forked after OpenCL had started" in line for line in said] == [True] * 2
