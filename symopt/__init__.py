@@ -1,7 +1,7 @@
 """An optimizer compiler: write a rule once, and run it as fused OpenCL kernels."""
 
-from symopt.all_reduce import LocalAllReduce
-from symopt.bind import Stepper, bind
+from symopt.binding.all_reduce import LocalAllReduce
+from symopt.binding.stepper import Stepper, bind
 from symopt.codegen.program import Program, lower
 from symopt.codegen.target import Target
 from symopt.errors import (

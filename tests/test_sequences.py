@@ -41,7 +41,7 @@ class Sequence:
         self.path, self.backend = folder / f"{seed}.safetensors", backend
         self.rule, choice = self.random.choice(list(TABLE)), self.random.choice
         self.dtypes = choice([["float32"], ["float32", "float64"], ["bfloat16", "float16"]])
-        self.options = {"rounding": choice(ROUNDINGS)}
+        self.options = {"rounding": choice(ROUNDINGS), "seed": 1}
         if "float64" not in self.dtypes:
             self.options["state_dtype"] = choice(STATE_DTYPES)
         self.before, self.averaged = choice([None, None, *BEFORE]), self.random.random() < 0.2

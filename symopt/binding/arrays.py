@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from symopt.binding.layout import memory_order
-from symopt.binding.plan import Form, Options, Slot
+from symopt.binding.options import Options
+from symopt.binding.specs import GradientForm, WeightSpec
 from symopt.errors import InputError, near_matches
 from symopt.graph.coding import BFLOAT16, FLOAT16
 from symopt.graph.node import FLOAT32, FLOAT64, DType
@@ -45,9 +46,9 @@ def named_arrays(params: Any) -> dict[str, Any]:
     return named
 
 
-def slot_of(name: str, array: Any, form: Form | None) -> Slot:
+def spec_of(name: str, array: Any, form: GradientForm | None) -> WeightSpec:
     order = memory_order(array.shape, array.strides, array.dtype.itemsize)
-    return Slot(name, array.shape, array.dtype, order, form or Form(array.dtype))
+    return WeightSpec(name, array.shape, array.dtype, order, form or GradientForm(array.dtype))
 
 
 def one_for_each(names: list[str], given: Any, what: str = "gradients") -> list[Any]:
@@ -70,21 +71,22 @@ def one_for_each(names: list[str], given: Any, what: str = "gradients") -> list[
     return list(given)
 
 
-def form_of(slot: Slot, grad: Any, mask: Any, options: Options, terms: int = 1) -> Form:
+def form_of(
+    spec: WeightSpec, grad: Any, mask: Any, options: Options, terms: int = 1
+) -> GradientForm:
     """The form that takes `grad`. What no form takes is left for the runtime to refuse."""
     if grad is None:
-        return slot.form
+        return spec.form
     if not isinstance(grad, SparseRows):
-        masked = mask is not None or slot.form.mask is not None
-        return Form(dtype_of(slot, grad), None, slot.shape[:1] if masked else None, terms)
+        return spec.dense_form(dtype_of(spec, grad), mask is not None, terms)
     if mask is not None:
-        raise InputError(f"{slot.name!r} has both SparseRows and a mask: give one of them.")
-    return Form(dtype_of(slot, grad.values), options.sparse_modes(slot.name))
+        raise InputError(f"{spec.name!r} has both SparseRows and a mask: give one of them.")
+    return GradientForm(dtype_of(spec, grad.values), options.sparse_modes(spec.name))
 
 
-def dtype_of(slot: Slot, values: Any) -> DType:
+def dtype_of(spec: WeightSpec, values: Any) -> DType:
     """Lists and single numbers take the weight's dtype, or float32 if that is narrower."""
     dtype = getattr(values, "dtype", None)
-    if isinstance(dtype, np.dtype) and np.dtype(dtype.type) in FLOATS and slot.shape:
+    if isinstance(dtype, np.dtype) and np.dtype(dtype.type) in FLOATS and spec.shape:
         return np.dtype(dtype.type)
-    return FLOAT64 if slot.dtype == FLOAT64 else FLOAT32
+    return FLOAT64 if spec.dtype == FLOAT64 else FLOAT32

@@ -1,13 +1,14 @@
 """Gradients that come in parts: from several workers, or from several micro-batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from symopt.binding.arrays import dtype_of
-from symopt.binding.plan import Form, Options, Slot
+from symopt.binding.options import Options
+from symopt.binding.specs import GradientForm, WeightSpec
 from symopt.errors import InputError
 from symopt.graph.functions import where
 from symopt.graph.graph import Graph
@@ -18,23 +19,23 @@ from symopt.runtime.feeds import checked_feed, feed_on_host
 from symopt.runtime.profile import resident
 
 
-def summands(slot: Slot, terms: list[Any], given: list[Any]) -> list[Any]:
+def summands(spec: WeightSpec, terms: list[Any], given: list[Any]) -> list[Any]:
     """Several workers' gradients as one list of rows, or as dense arrays with none missing."""
     sparse = [term for term in given if isinstance(term, SparseRows)]
     if sparse and len(sparse) < len(given):
-        raise _mixed_error(slot)
+        raise _mixed_error(spec)
     if sparse:
-        return [_joined_rows([_checked_rows(slot, rows) for rows in sparse])]
+        return [_joined_rows([_checked_rows(spec, rows) for rows in sparse])]
     if len(given) == len(terms):
         return terms
-    zeros = np.zeros(slot.shape, dtype_of(slot, given[0]))
+    zeros = np.zeros(spec.shape, dtype_of(spec, given[0]))
     return [zeros if term is None else term for term in terms]
 
 
-def _checked_rows(slot: Slot, rows: SparseRows) -> SparseRows:
+def _checked_rows(spec: WeightSpec, rows: SparseRows) -> SparseRows:
     """`rows` on the host, with flat indices that are in range."""
-    dtype = dtype_of(slot, rows.values)
-    node = Graph().sparse_input(slot.shape, dtype, f"gradient of {slot.name}")
+    dtype = dtype_of(spec, rows.values)
+    node = Graph().sparse_input(spec.shape, dtype, f"gradient of {spec.name}")
     checked: SparseRows = feed_on_host(node, checked_feed(node, rows))
     return checked
 
@@ -47,8 +48,8 @@ def _joined_rows(parts: Sequence[SparseRows]) -> SparseRows:
     return SparseRows(indices, np.concatenate([part.values for part in parts], dtype=dtype))
 
 
-def _mixed_error(slot: Slot) -> InputError:
-    return InputError(f"The gradient of {slot.name!r} is SparseRows in some parts only.")
+def _mixed_error(spec: WeightSpec) -> InputError:
+    return InputError(f"The gradient of {spec.name!r} is SparseRows in some parts only.")
 
 
 class Accumulator:
@@ -60,25 +61,25 @@ class Accumulator:
         self._sums: dict[str, Any] = {}  # kept from step to step, as memory to use again
         self._filled: set[str] = set()
         self._rows: dict[str, list[SparseRows]] = {}
-        self._forms: dict[str, Form] = {}
+        self._forms: dict[str, GradientForm] = {}
         self._is_first: dict[str, Setting] = {}
         self._step: Any = None
 
-    def add(self, slots: list[Slot], grads: list[Any]) -> None:
+    def add(self, specs: list[WeightSpec], grads: list[Any]) -> None:
         rows, dense = {}, {}
-        for slot, grad in zip(slots, grads, strict=True):
+        for spec, grad in zip(specs, grads, strict=True):
             if isinstance(grad, SparseRows):
-                checked = _checked_rows(slot, grad)
-                rows[slot.name] = SparseRows(checked.indices.copy(), checked.values.copy())
+                checked = _checked_rows(spec, grad)
+                rows[spec.name] = SparseRows(checked.indices.copy(), checked.values.copy())
             elif grad is not None:
-                dense[slot] = grad
+                dense[spec] = grad
             if (
-                slot.name in (self._filled if slot.name in rows else self._rows)
+                spec.name in (self._filled if spec.name in rows else self._rows)
                 and grad is not None
             ):
-                raise _mixed_error(slot)
-        self._add_dense(slots, dense)
-        self._filled.update(slot.name for slot in dense)
+                raise _mixed_error(spec)
+        self._add_dense(specs, dense)
+        self._filled.update(spec.name for spec in dense)
         for name, part in rows.items():
             self._rows.setdefault(name, []).append(part)
         self.count += 1
@@ -86,6 +87,17 @@ class Accumulator:
     def totals(self, names: list[str]) -> list[Any]:
         rows = {name: _joined_rows(parts) for name, parts in self._rows.items()}
         return [self._sums[name] if name in self._filled else rows.get(name) for name in names]
+
+    def rename(self, former: Mapping[str, str]) -> None:
+        """Keep only the sums of these weights, each given with the name that it had."""
+
+        def renamed(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: values[old] for name, old in former.items() if old in values}
+
+        filled = {name for name, old in former.items() if old in self._filled}
+        vars(self).update(
+            _sums=renamed(self._sums), _rows=renamed(self._rows), _filled=filled, _forms={}
+        )
 
     def clear(self) -> None:
         vars(self).update(count=0, _filled=set(), _rows={})
@@ -99,29 +111,29 @@ class Accumulator:
             self.clear()
             raise
 
-    def _add_dense(self, slots: list[Slot], dense: dict[Slot, Any]) -> None:
+    def _add_dense(self, specs: list[WeightSpec], dense: dict[WeightSpec, Any]) -> None:
         if not dense:
             return
-        forms = {slot.name: Form(dtype_of(slot, grad)) for slot, grad in dense.items()}
+        forms = {spec.name: GradientForm(dtype_of(spec, grad)) for spec, grad in dense.items()}
         if not forms.items() <= self._forms.items():
-            self._build(slots, self._forms | forms)
-        by_name = {slot.name: grad for slot, grad in dense.items()}
+            self._build(specs, self._forms | forms)
+        by_name = {spec.name: grad for spec, grad in dense.items()}
         for name, flag in self._is_first.items():
             flag.assign(float(name not in self._filled))
         self._step.run([by_name.get(name) for name in self._forms])
 
-    def _build(self, slots: list[Slot], forms: dict[str, Form]) -> None:
-        graph, by_name = Graph(), {slot.name: slot for slot in slots}
+    def _build(self, specs: list[WeightSpec], forms: dict[str, GradientForm]) -> None:
+        graph, by_name = Graph(), {spec.name: spec for spec in specs}
         forms = {name: form for name, form in forms.items() if name in by_name}
         runtime = self._options.runtime(graph)
         is_first, updates = {name: Setting(name, 1.0) for name in forms}, []
         for name, form in forms.items():
-            slot = by_name[name]
-            dtype = FLOAT64 if slot.dtype == FLOAT64 else FLOAT32
+            spec = by_name[name]
+            dtype = FLOAT64 if spec.dtype == FLOAT64 else FLOAT32
             if name not in self._sums:
-                self._sums[name] = resident(runtime.device, np.zeros(slot.shape, dtype))
-            total = graph.zeros(slot.shape, self._sums[name].dtype, f"sum for {name}")
-            grad = graph.input(slot.shape, form.dtype, f"gradient of {name}")
+                self._sums[name] = resident(runtime.device, np.zeros(spec.shape, dtype))
+            total = graph.zeros(spec.shape, self._sums[name].dtype, f"sum for {name}")
+            grad = graph.input(spec.shape, form.dtype, f"gradient of {name}")
             runtime.attach(total, self._sums[name])
             updates.append(
                 graph.update(total, where(graph.hyper(is_first[name]) > 0, grad, total + grad))

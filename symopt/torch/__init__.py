@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from symopt import optimizers as _rules
+from symopt.torch import version as _version  # noqa: F401
 from symopt.torch.dropins import (
     ASGD,
     SGD,
@@ -41,4 +42,6 @@ if not TYPE_CHECKING:  # so that type checkers still see misspelt names
         rule, advice = getattr(_rules, name, None), ""
         if isinstance(rule, type) and issubclass(rule, _rules.Optimizer):
             advice = f" Use symopt.torch.Optimizer(parameters, symopt.{name}(...))."
+        elif name in ("Adafactor", "LBFGS", "Muon"):
+            advice = f" Use torch.optim.{name}."
         raise AttributeError(f"module 'symopt.torch' has no attribute {name!r}.{advice}")

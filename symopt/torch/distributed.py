@@ -1,8 +1,6 @@
 """What a step must know when torch.distributed spreads a model over processes."""
 
-import inspect
-import os
-import sys
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,64 +8,49 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from symopt.binding.plan import Plan
+from symopt.binding.step import BoundStep
 from symopt.errors import GraphError, InputError
-from symopt.graph.ranks import Spread
+from symopt.graph.ranks import Gather, Spread
 from symopt.graph.tensor import Array
-from symopt.runtime.process import available_cores
-from symopt.torch.tensors import is_distributed, local
+from symopt.torch.tensors import HOST, is_distributed, local
 
-# Where torchrun, Open MPI and MPICH say how many ranks this machine runs.
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+# Whoever drops a message last frees its tensors, which takes Python's lock. If that is one of
+# gloo's threads while Python exits, the process aborts. So the latest messages are held here.
+_sent: deque[object] = deque(maxlen=8)
 
 
 @dataclass(frozen=True)
 class AllGather:
-    groups: tuple[Any, ...]  # one for each axis of a mesh that shards
+    groups: tuple[Any, ...]  # one for each axis of a mesh that shards; None is the default group
 
     def __call__(self, values: Array) -> Array:
-        gathered = torch.from_numpy(values)
+        gathered = torch.tensor(values, device=HOST)
         for group in self.groups:
-            parts = torch.empty(dist.get_world_size(group), *gathered.shape, dtype=gathered.dtype)
-            dist.all_gather(list(parts), gathered, group=group)
+            parts = gathered.new_empty(dist.get_world_size(group), *gathered.shape)
+            message = dist.all_gather(list(parts), gathered, group=group, async_op=True)
+            _sent.append(message)
+            message.wait()
             gathered = parts
         return gathered.reshape(-1, len(values)).numpy()
 
 
-def default_threads() -> int:
-    """torch's own count, or for one rank of several its share of the machine's cores."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return torch.get_num_threads()
-    said = (int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ)
-    return max(1, available_cores() // next(said, dist.get_world_size()))
+def has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def enclosing_zero() -> Any:
-    """The ZeroRedundancyOptimizer whose constructor is running, which says so in no other way."""
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame = inspect.currentframe()
-    while module is not None and frame is not None:
-        if frame.f_globals is vars(module) and "self" in frame.f_code.co_varnames:
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
-
-
-def spread_of(param: Any, what: str, owners: AllGather | None) -> Spread | None:
-    """`owners` are the ranks among which whole parameters are shared out, if they are."""
-    if getattr(param, "_fsdp_flattened", False):
+def spread_of(param: Any, what: str, partition: Gather | None) -> Spread | None:
+    """`partition` reaches the ranks among which whole parameters are shared out, if they are."""
+    if getattr(param, "_fsdp_flattened", False):  # FSDP1 marks its shards in no other way
         return Spread(_refuse_flattened, tuple(param.shape))
     if not is_distributed(param):
-        return None if owners is None else Spread(owners)
+        return None if partition is None else Spread(partition)
     if any(placement.is_partial() for placement in param.placements):
         raise InputError(f"{what} has the placements {param.placements}: no rank holds its values.")
     sharding = _sharded_axes(param)
     if not sharding:
         return None
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
     mesh = param.device_mesh
-    _, offsets = compute_local_shape_and_global_offset(param.shape, mesh, param.placements)
+    offsets = param.__create_chunk_list__()[0].offsets  # as distributed checkpoints ask for them
     start = sum(offset * stride for offset, stride in zip(offsets, param.stride(), strict=True))
     axis = max(sharding.values())
     return Spread(
@@ -78,17 +61,17 @@ def spread_of(param: Any, what: str, owners: AllGather | None) -> Spread | None:
     )
 
 
-def refuse_tiles(plan: Plan, params: list[Tensor]) -> None:
+def refuse_tiles(step: BoundStep, params: list[Tensor]) -> None:
     """A tensor that is cut along two axes allows work on elements and on the whole of it only."""
     tiled = [
         weight
-        for weight, param in zip(plan.weights, params, strict=True)
+        for weight, param in zip(step.weights, params, strict=True)
         if is_distributed(param) and len(set(_sharded_axes(param).values())) > 1
     ]
     if tiled:
-        counts = any(node.op == "size" for node in plan.graph.nodes.values())
+        counts = any(node.op == "size" for node in step.graph.nodes.values())
         for weight in tiled:
-            if counts or weight in plan.order_bound:
+            if counts or weight in step.order_bound:
                 raise GraphError(
                     f"{weight.name!r} is sharded along two of its axes, which a rule that works "
                     "on rows or blocks, or counts elements, cannot honour."
@@ -100,14 +83,21 @@ def distributed_like(param: Any, tensor: Tensor) -> Tensor:
     if tensor.shape == local(param).shape:
         shape, stride, placements = param.shape, param.stride(), param.placements
     else:
-        from torch.distributed.tensor import Replicate
-
         shape = param.shape[:1] + tensor.shape[1:]
         stride = torch.empty(shape, device="meta").stride()
-        placements = [p if getattr(p, "dim", 0) == 0 else Replicate() for p in param.placements]
-    whole: Tensor = type(param).from_local(
-        tensor, param.device_mesh, placements, shape=shape, stride=stride
+        placements = [
+            p if getattr(p, "dim", 0) == 0 else dist.tensor.Replicate() for p in param.placements
+        ]
+    # `from_local` would copy it to the mesh's device, which under CPUOffloadPolicy is a GPU.
+    outline = type(param).from_local(
+        torch.empty_like(tensor, device="meta"),
+        param.device_mesh,
+        placements,
+        shape=shape,
+        stride=stride,
     )
+    whole = torch.empty_like(outline, device=tensor.device)
+    local(whole).data = tensor
     return whole
 
 

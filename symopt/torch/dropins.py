@@ -1,22 +1,21 @@
 """torch.optim's classes with a compiled step. Signatures and argument errors are inherited."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 
 from symopt import optimizers as rules
-from symopt.binding.plan import Options
+from symopt.binding.options import Options
 from symopt.errors import SettingError
 from symopt.optimizers.schedules import is_sympy
 from symopt.torch.base import Compiled
-from symopt.torch.groups import ParamGroup
-from symopt.torch.link import Link, Masks
+from symopt.torch.groups import STORAGE_KEYS
+from symopt.torch.recipe import Recipe
 from symopt.torch.tensors import device_name
 
-_STORAGE = ("state_dtype", "rounding", "seed")
-_ADDED = (*_STORAGE, "device", "threads")
+_ADDED = (*STORAGE_KEYS, "device", "threads")
 
 
 class DropIn(Compiled):
@@ -26,6 +25,9 @@ class DropIn(Compiled):
     """
 
     _make_rule: ClassVar[Callable[[], rules.Optimizer]]
+    _arguments: ClassVar[tuple[str, ...]]  # of torch's class
+    _traits: ClassVar[dict[str, Any]] = {}  # fields of the `Recipe`
+    _fixed: ClassVar[tuple[str, ...]] = ()  # arguments that torch never reads from a group
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -36,6 +38,7 @@ class DropIn(Compiled):
                 DropIn.__init__(self, *args, **kwargs)
 
             signature = inspect.signature(theirs[0].__init__)  # type: ignore[misc]
+            cls._arguments = tuple(signature.parameters)
             added = [
                 inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
                 for name in _ADDED
@@ -52,28 +55,37 @@ class DropIn(Compiled):
                 "Use a torch scheduler, or a rule with a schedule in symopt.torch.Optimizer."
             )
         added = {name: kwargs.pop(name, None) for name in _ADDED}
-        self._rule = type(self)._make_rule()
-        self._options = Options(device_name(added["device"]), added["threads"])
-        self.report = {}
-        storage = self._rule.parsed({k: added[k] for k in _STORAGE if added[k] is not None})
+        rule = type(self)._make_rule()
+        storage = rule.parsed({k: added[k] for k in STORAGE_KEYS if added[k] is not None})
         super().__init__(*args, **kwargs)
+        rule.set(**{key: self.defaults[key] for key in self._fixed})
+        options = Options(device_name(added["device"]), added["threads"])
+        self._recipe = self._recipe_for(rule, options)
+        self.report = {}
         self.defaults.update(storage)
         for group in self.param_groups:
             group.update(storage | group)
+        self._after_init()
 
-    def _keys(self) -> Collection[str]:
-        # Other keys are the user's own, which torch ignores: a `lr_mult`, for one.
-        return (self.defaults.keys() & self._rule.declared.keys()) | set(_STORAGE)
+    def _recipe_for(self, rule: rules.Optimizer, options: Options) -> Recipe:
+        # Other keys are the user's or another library's, which torch ignores: `lr_mult`, for one.
+        theirs = {*self._arguments, "decoupled_weight_decay"}.difference(self._fixed)
+        keys = [key for key in self.defaults if key in theirs and key in rule.declared]
+        return Recipe(rule, options, (*keys, *STORAGE_KEYS), is_drop_in=True, **self._traits)
+
+    def _after_init(self) -> None:
+        """In place of a constructor, which would hide torch's signature."""
 
 
 class SGD(DropIn, torch.optim.SGD):
     """torch.optim.SGD. As there, momentum also moves the rows that a sparse gradient leaves out."""
 
     _make_rule = rules.SGD
-    _hidden = ("step",)
-
-    def _sparse_modes(self, name: str, group: ParamGroup) -> tuple[str, str]:
-        return ("sum", "zero" if group["momentum"] else "skip")
+    _traits: ClassVar[dict[str, Any]] = {
+        "hidden": ("step",),
+        "signed": ("lr", "weight_decay", "momentum"),
+        "momentum_moves_all_rows": True,
+    }
 
 
 class Adam(DropIn, torch.optim.Adam):
@@ -91,7 +103,7 @@ class AdamW(DropIn, torch.optim.AdamW):
 class SparseAdam(DropIn, torch.optim.SparseAdam):
     """torch.optim.SparseAdam."""
 
-    _sparse_only = True
+    _traits: ClassVar[dict[str, Any]] = {"sparse_only": True}
 
     @staticmethod
     def _make_rule() -> rules.Optimizer:
@@ -108,15 +120,15 @@ class Adagrad(DropIn, torch.optim.Adagrad):
     """torch.optim.Adagrad."""
 
     _make_rule = rules.Adagrad
+    _fixed = ("initial_accumulator_value",)
+    _traits: ClassVar[dict[str, Any]] = {"signed": ("lr", "weight_decay", "lr_decay")}
 
-    def _new_link(self, masks: Masks) -> Link:
+    def _after_init(self) -> None:
         # torch's constructor makes each sum in its parameter's dtype, which rounds the first value.
+        first = self.defaults["initial_accumulator_value"]
         for param, entry in self.state.items():
-            if entry and not entry["step"] and entry["sum"].element_size() == 2:
-                first = self.defaults["initial_accumulator_value"]
-                if torch.equal(entry["sum"], torch.full_like(entry["sum"], first)):
-                    entry["sum"] = torch.full_like(param, first, dtype=torch.float32)
-        return super()._new_link(masks)
+            if param.dtype in (torch.float16, torch.bfloat16):
+                entry["sum"] = torch.full_like(param, first, dtype=torch.float32)
 
 
 class RMSprop(DropIn, torch.optim.RMSprop):

@@ -1,21 +1,27 @@
 """Any symopt optimizer, chain or rule as a torch optimizer."""
 
-from collections.abc import Collection, Iterable, Mapping
+import copy
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch._C import _increment_version
+from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim.optimizer import ParamsT
 
-from symopt.binding.plan import Options
+from symopt.binding.options import Options
 from symopt.codegen.program import Program
 from symopt.codegen.target import Target
+from symopt.errors import SettingError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.optimizers import base
-from symopt.torch.base import _NO_MASKS, Compiled
-from symopt.torch.distributed import AllGather, enclosing_zero
-from symopt.torch.groups import core_of
-from symopt.torch.link import Link, Masks
+from symopt.torch.averages import entries_with_weights, put_back_weights
+from symopt.torch.base import NO_MASKS, Compiled
+from symopt.torch.binding import Binding, Masks
+from symopt.torch.distributed import AllGather, has_peers
+from symopt.torch.groups import refuse_chain_keys
+from symopt.torch.recipe import Recipe, core_of
+from symopt.torch.state import Entry
 from symopt.torch.tensors import device_name
 
 
@@ -23,11 +29,14 @@ class Optimizer(Compiled):
     """The hyperparameters and options of `rule` become the defaults of the parameter groups.
 
     A group may also hold what `configure` takes, such as `lr_mult` or `transforms`. `values`
-    replace defaults, and the other keywords are those of `so.bind`.
+    replace defaults. `partitioned` is True, or a process group, where each rank's optimizer has
+    other parameters, as under ZeroRedundancyOptimizer. The other keywords are those of `so.bind`.
     """
 
-    _shows_all = True
-    _pickled = (*Compiled._pickled, "_inherited")
+    _pickled = (*Compiled._pickled, "_inherited", "_partitioned")
+    _partitioned: Any = None
+    _state_revision: object = None
+    _may_hold_weights = True  # whether `state` may be from a checkpoint taken inside `apply`
 
     def __init__(
         self,
@@ -40,68 +49,110 @@ class Optimizer(Compiled):
         duplicates: str | Mapping[Any, str] = "sum",
         unlisted: str | Mapping[Any, str] = "skip",
         report: str | Iterable[str] = (),
+        partitioned: Any = None,
         **values: Any,
     ) -> None:
         base.require_optimizer("The second argument, `rule`,", rule)
         core = core_of(rule)
-        self._rule = rule
-        self._options = Options.checked(
+        options = Options.checked(
             device_name(device), threads, target, report, duplicates, unlisted
         )
+        self._partitioned = partitioned
+        self._recipe = self._recipe_for(rule, options)
         self._inherited = core.values()
         self.report = {}
-        defaults = {k: v for k, v in self._inherited.items() if k in self._keys()}
+        defaults = {k: v for k, v in self._inherited.items() if k in self._recipe.keys}
         super().__init__(params, defaults | core.parsed(values))
-        zero = enclosing_zero()
-        if zero is not None:
-            self._owners = AllGather((zero.process_group,))
-            # It copies our arguments into its groups, where this one would have to be pickled.
-            for group in (zero.defaults, *zero.param_groups, *self.param_groups):
-                group.pop("rule", None)
+        is_wrapped = any(group.get("rule") is rule for group in self.param_groups)
+        is_joint = any(stage.joint for stage in self._recipe.stages)
+        if is_wrapped and is_joint and partitioned is None and has_peers():
+            raise SettingError(
+                "This rule reduces over all parameters, and a wrapper made the optimizer, so other "
+                "ranks may hold some of them. Pass partitioned=True (or the process group) under "
+                "ZeroRedundancyOptimizer, and otherwise partitioned=False."
+            )
+        self._blank_arguments()
+
+    def _recipe_for(self, rule: base.Optimizer, options: Options) -> Recipe:
+        group = self._partitioned
+        gather = AllGather((None if group is True else group,)) if group else None
+        return Recipe(rule, options, tuple(core_of(rule).groups.declared), partition=gather)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            refuse_chain_keys(self._recipe, [param_group])
+        super().add_param_group(param_group)
 
     @property
     def rule(self) -> base.Optimizer:
         """What was passed. A value set on it reaches the groups that still have the former one."""
-        return self._rule
+        return self._recipe.rule
 
     @property
     def graph(self) -> Graph:
-        return self._linked().plan.graph
+        return self._bound().step.graph
 
     @property
     def program(self) -> Program:
         """The kernels and their cost, for gradients like the last ones."""
-        return self._linked().plan.executable.program
+        return self._bound().step.executable.program
 
     def substitute(self, values: Mapping[Node, Node]) -> None:
-        link = self._linked()
-        link.plan.runtime.substitute(values)
-        _increment_version(link.params)
+        binding = self._bound()
+        with binding.buffers(set(binding.tensors)):
+            binding.step.runtime.substitute(values)
+        increment_version(binding.tensors)
 
     def restore(self) -> None:
-        link = self._linked()
-        link.plan.runtime.restore()
-        _increment_version(link.params)
+        binding = self._bound()
+        with binding.buffers(set(binding.tensors)):
+            binding.step.runtime.restore()
+        increment_version(binding.tensors)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._may_hold_weights:  # before the forward pass, in most loops
+            self._may_hold_weights = put_back_weights(self.state, is_last=False)
+        super().zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        self._follow_rule()
+        self._inherit()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._follow_rule()
+        self._inherit()
         super().load_state_dict(state_dict)
+        self._may_hold_weights = put_back_weights(self.state, is_last=False)
 
-    def _keys(self) -> Collection[str]:
-        return core_of(self._rule).groups.declared
+    def __getstate__(self) -> dict[str, Any]:
+        state = copy.copy(self.state)
+        state.update(entries_with_weights(self._binding, self.state))
+        return super().__getstate__() | {"state": state}
 
-    def _linked(self, masks: Masks = _NO_MASKS) -> Link:
-        self._follow_rule()
-        return super()._linked(masks)
+    def _saved_entries(self) -> dict[Tensor, Entry]:
+        return super()._saved_entries() | entries_with_weights(self._binding, self.state)
 
-    def _follow_rule(self) -> None:
-        now = core_of(self._rule).values()
+    def _bound(self, masks: Masks = NO_MASKS) -> Binding:
+        self._inherit()
+        binding = super()._bound(masks)
+        if binding.state.revision is not self._state_revision:
+            self._may_hold_weights = put_back_weights(self.state, is_last=True)
+            self._state_revision = binding.state.revision
+        return binding
+
+    def _rebind(self, masks: Masks) -> Binding:
+        self._blank_arguments()
+        return super()._rebind(masks)
+
+    def _blank_arguments(self) -> None:
+        """A wrapper copies our arguments into the groups, where they would have to be pickled."""
+        for group in self.param_groups:
+            if group.get("rule") is self.rule:
+                group.update({key: None for key in ("rule", "partitioned") if key in group})
+
+    def _inherit(self) -> None:
+        now = self._recipe.core.values()
         if now != self._inherited:
-            for key in now.keys() & self.defaults.keys():
+            for key in now.keys() & self.defaults.keys() & set(self._recipe.keys):
                 former = self.defaults[key]
                 if now[key] != self._inherited[key]:
                     for group in (*self.param_groups, self.defaults):

@@ -1,6 +1,7 @@
-"""torch's `param_groups`, followed as the groups of a symopt optimizer."""
+"""torch's `param_groups` as the groups of a symopt optimizer."""
 
 import copy
+import warnings
 from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
@@ -8,23 +9,20 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from symopt.errors import SettingError
 from symopt.graph.settings import Setting
-from symopt.optimizers.base import Optimizer
 from symopt.optimizers.chain import Chain
-from symopt.optimizers.component import Component
+from symopt.optimizers.declarations import ANY, NON_NEGATIVE, Declaration, Hyper, Interval
 from symopt.optimizers.groups import Group
+from symopt.torch.recipe import ParamGroup, Recipe
 
-ParamGroup = dict[str, Any]
+STORAGE_KEYS = ("state_dtype", "rounding", "seed")
 
 _ABSENT = object()
 
 
-def core_of(rule: Optimizer) -> Optimizer:
-    return rule.optimizer if isinstance(rule, Chain) else rule
-
-
-class GroupLink:
-    """`optimizer` is `rule` with a copy in the middle, so that `rule` itself is not changed.
+class GroupSettings:
+    """`optimizer` is the rule with a copy in the middle, so that the rule itself is not changed.
 
     A value on which all groups agree is one setting, so that a scheduler costs the same for any
     number of groups. `varied` are the keys on which they have ever differed.
@@ -32,23 +30,25 @@ class GroupLink:
 
     def __init__(
         self,
-        rule: Optimizer,
-        first: Sequence[Component],
+        recipe: Recipe,
         param_groups: list[ParamGroup],
         names: list[list[str]],
-        keys: Collection[str],
         varied: Collection[str],
     ) -> None:
-        self._keys = list(keys)
-        self.original = original = core_of(rule)
+        self._recipe, self._original = recipe, recipe.core
+        original, keys = recipe.core, recipe.keys
         self.core = core = copy.copy(original)
         vars(core).pop("groups", None)
+        vars(core)["declared"] = {
+            name: _signed(declaration) if name in recipe.signed else declaration
+            for name, declaration in original.declared.items()
+        }
         vars(core)["settings"] = {
             name: Setting(setting.name, setting.value) if name in keys else setting
             for name, setting in original.settings.items()
         }
-        stages = rule.stages if isinstance(rule, Chain) else [rule]
-        self.optimizer = Chain(*first, *(core if stage is original else stage for stage in stages))
+        stages = (core if stage is original else stage for stage in recipe.stages)
+        self.optimizer = Chain(*recipe.first, *stages)
 
         def differs(key: str) -> bool:
             return not _is_uniform([_plain(group.get(key, _ABSENT)) for group in param_groups])
@@ -61,19 +61,23 @@ class GroupLink:
         for group in original.groups:  # what the user configured by name takes precedence
             core.groups.add(group)
         self._changes = original.groups.changes.value
-        self._seen = [_ABSENT] * (len(keys) * len(param_groups))
-        self.follow(param_groups)
+        self._keys = [*keys, *_chain_keys(recipe)]
+        self._seen = [object()] * (len(self._keys) * len(param_groups))
+        self.refresh(param_groups)
 
-    def follow(self, param_groups: list[ParamGroup]) -> bool:
+    def refresh(self, param_groups: list[ParamGroup]) -> bool:
         """Take the groups' present values. Returns False if that needs other groups in the rule."""
         now = [group.get(key, _ABSENT) for key in self._keys for group in param_groups]
         if not _equal(now, self._seen):
             count = len(param_groups)
             for number, key in enumerate(self._keys):
                 span = slice(number * count, (number + 1) * count)
-                if not _equal(now[span], self._seen[span]) and not self._take(key, now[span], span):
+                if key not in self._recipe.keys:
+                    refuse_chain_keys(self._recipe, param_groups)
+                    self._seen[span] = map(_plain, now[span])
+                elif not (_equal(now[span], self._seen[span]) or self._take(key, now[span], span)):
                     return False
-        return bool(self.original.groups.changes.value == self._changes)
+        return bool(self._original.groups.changes.value == self._changes)
 
     def _take(self, key: str, given: list[Any], span: slice) -> bool:
         values = [value if type(value) is float else _plain(value) for value in given]
@@ -82,15 +86,74 @@ class GroupLink:
         self._seen[span] = [object()] * len(values)  # in case a value is refused halfway
         if key in self.varied:
             for group, value in zip(self._groups, values, strict=True):
-                _assign(group, key, value)
+                _assign(group, key, self._meaning(key, value))
         elif (setting := self.core.settings.get(key)) is None:
-            _assign(self._common, key, values[0])
-        elif values[0] is _ABSENT:
-            setting.assign(self.original.settings[key].value)
+            _assign(self._common, key, self._meaning(key, values[0]))
+        elif (value := self._meaning(key, values[0])) is _ABSENT:
+            setting.assign(self._original.settings[key].value)
         else:
-            setting.assign(self.core.declared[key].parse(setting.name, values[0]))
+            setting.assign(self.core.declared[key].parse(setting.name, value))
         self._seen[span] = values
         return True
+
+    def _meaning(self, key: str, value: Any) -> Any:
+        """A group's value as torch would read it, in the terms of the rule."""
+        declaration, is_drop_in = self.core.groups.declared[key], self._recipe.is_drop_in
+        if is_drop_in and key in STORAGE_KEYS:
+            return _storage_value(declaration, value)
+        if is_drop_in and (value is _ABSENT or not is_data(value)):
+            raise SettingError(
+                f"Every parameter group needs a plain value for {key!r}, as in torch."
+            )
+        if value is _ABSENT or (value is None and not is_drop_in):
+            return None if value is None and declaration.default is None else _ABSENT
+        if isinstance(declaration.default, bool) and (is_drop_in or isinstance(value, int)):
+            return bool(value)
+        return float(value) if isinstance(declaration, Hyper) and type(value) is bool else value
+
+
+def refuse_chain_keys(recipe: Recipe, param_groups: Sequence[ParamGroup]) -> None:
+    for key, stage in _chain_keys(recipe).items():
+        for group in param_groups:
+            if key in group and _plain(group[key]) != stage.get(key):
+                remedy = f"Set it for all groups with rule.{key} = ..."
+                if not getattr(stage, "whole_step", True):
+                    remedy += ', or give the group its own stages under the key "transforms"'
+                raise SettingError(
+                    f"A parameter group has {key!r}, which belongs to {type(stage).__name__}, but "
+                    f"groups set only the values of {type(recipe.core).__name__}. {remedy}."
+                )
+
+
+def is_data(value: object) -> bool:
+    """Whether a checkpoint can hold it, which it cannot a schedule or a transform."""
+    if isinstance(value, list | tuple):
+        return all(map(is_data, value))
+    return not callable(value) and not type(value).__module__.startswith(("symopt", "sympy"))
+
+
+def _chain_keys(recipe: Recipe) -> dict[str, Any]:
+    """The names of the other stages' settings, each with its stage."""
+    others = [stage for stage in recipe.stages if stage is not recipe.core]
+    return {key: stage for stage in others for key in stage.declared if key not in recipe.keys}
+
+
+def _signed(declaration: Declaration) -> Declaration:
+    if isinstance(declaration, Hyper) and [i.text for i in declaration.intervals] == [NON_NEGATIVE]:
+        declaration = copy.copy(declaration)
+        declaration.intervals = [Interval(ANY)]
+    return declaration
+
+
+def _storage_value(declaration: Declaration, value: Any) -> Any:
+    """torch ignores these keys, so other libraries may use them for something else."""
+    if value is None or value is _ABSENT:
+        return _ABSENT
+    try:
+        return declaration.parse(f"A group's {declaration.name}", value)
+    except SettingError as error:
+        warnings.warn(f"{error} It is ignored, as it is by torch.", stacklevel=1)
+        return _ABSENT
 
 
 def _assign(group: Group, key: str, value: Any) -> None:
@@ -113,9 +176,10 @@ def _equal(given: list[Any], seen: list[Any]) -> bool:
 
 def _plain(value: Any) -> Any:
     """Numbers and tuples in place of tensors and lists, which may be changed in place."""
-    if isinstance(value, list | tuple):
-        is_plain = type(value) is tuple and {float}.issuperset(map(type, value))
-        return value if is_plain else tuple(map(_plain, value))
-    if isinstance(value, Tensor | np.ndarray):
+    if type(value) is tuple and {float}.issuperset(map(type, value)):
+        return value
+    if isinstance(value, Tensor | np.ndarray | np.generic):
         return value.item() if value.reshape(-1).shape == (1,) else tuple(value.tolist())
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return tuple(map(_plain, value))
     return value

@@ -1,81 +1,80 @@
-"""`optimizer.state` as the memory of a plan's state. Whatever the user puts there is followed."""
+"""`optimizer.state` as the memory that a step updates, whatever the user puts there."""
 
-from collections.abc import Iterable, Mapping, MutableMapping
-from gc import get_referents
+import zlib
+from collections.abc import MutableMapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from symopt.binding.identity import Identities
-from symopt.binding.plan import Plan
+from symopt.binding.state import DRAWS, FirstDraws, adopt_state
+from symopt.binding.step import BoundStep
+from symopt.binding.variables import COMMON
 from symopt.errors import InputError
-from symopt.graph.coding import BFLOAT16, EIGHT_BIT, is_blocked, stored_bytes, stored_shape
+from symopt.graph.coding import BFLOAT16, EIGHT_BIT, is_blocked
 from symopt.graph.node import INT64, Node, Tier
-from symopt.graph.tensor import Array, weight_of
-from symopt.runtime.memory import HostMemory, view
-from symopt.runtime.stored import Stored, coding_of
-from symopt.torch.distributed import distributed_like
-from symopt.torch.members import Member
-from symopt.torch.places import Places
-from symopt.torch.tensors import (
-    as_array,
-    as_tensor,
-    is_distributed,
-    local,
-    read_only,
-    resolved,
-)
+from symopt.graph.tensor import Array
+from symopt.runtime.stored import Stored
+from symopt.torch.coded import CODING, Codes, coding_number, stored_state, unguarded
+from symopt.torch.distributed import distributed_like, has_peers
+from symopt.torch.parameters import Parameter
+from symopt.torch.recipe import Recipe
+from symopt.torch.scalars import Scalars, number_in
+from symopt.torch.snapshots import placement, same_objects
+from symopt.torch.tensors import as_tensor, is_direct, is_distributed, is_shared, local, read_only
 
 Entry = dict[str, Any]
 State = MutableMapping[Tensor, Entry]
 
-CODING = "/coding"  # after a key: the key of the text that says how its bytes are coded
 
-_EXACT_IN_FLOAT32 = 2**24
+@dataclass
+class _Found:
+    """What some entries hold, checked."""
+
+    numbers: dict[Node, float] = field(default_factory=dict)
+    stored: dict[Node, Stored] = field(default_factory=dict)  # the tensors that are new here
+    tensors: dict[Node, Tensor] = field(default_factory=dict)  # those that may stay where they are
 
 
-class StateLink:
-    """The rule's state goes under torch's keys, and that of other stages under `stage/slot`.
-
-    `hidden` keys are not shown, and with `shared` each entry also shows the global step.
-    """
+class SharedState:
+    """The rule's state goes under torch's keys, and that of other stages under `stage/slot`."""
 
     def __init__(
-        self, plan: Plan, members: list[Member], stage: str, hidden: Iterable[str], shared: bool
+        self,
+        step: BoundStep,
+        parameters: list[Parameter],
+        recipe: Recipe,
+        earlier: "SharedState | None",
     ) -> None:
-        self._plan, self._members, self._hidden = plan, members, set(hidden)
-        self._store = store = plan.runtime.store
-        variables = [node for node in plan.graph.variables.values() if node.tensor.role != "weight"]
-        store.ensure(node for node in variables if node.tier is Tier.HOST)
-        self._initial = {dtype: values.copy() for dtype, values in store.scalars.items()}
-        by_weight: dict[Node | None, dict[str, Node]] = {w: {} for w in (None, *plan.weights)}
-        for node in variables:
-            owner = node.tensor.owner
-            key = node.name if owner is None else node.name[len(owner.name) + 1 :]
-            by_weight[owner][key.removeprefix(f"{stage}/")] = node
-        common = by_weight[None]
-        self._clock = store.slots[common["global_step"]] if "global_step" in common else None
-        self._variables = [by_weight[w] | (common if shared else {}) for w in plan.weights]
-        counts = [node for node in variables if _is_count(node)]
-        self._count_slots = np.array([store.slots[node] for node in counts], int)
-        self._count_places = {node: place for place, node in enumerate(counts)}
-        self._counts: Array = np.zeros(0)  # what `step` shows: a float, as in torch
-        self._shown_counts = b""
-        self._exact_for = 0  # steps until float32 cannot hold a count
-        self._attached: dict[Node, tuple[Tensor, int]] = {}
-        self._pending: dict[int, Entry] = {}  # by member: what its first step will show
+        self._step, self._parameters, self._recipe = step, parameters, recipe
+        self._store = store = step.runtime.store
+        common, prefix = step.state[COMMON], f"{recipe.core.stage}/"
+        shown = {} if recipe.is_drop_in else common
+        self.variables = [
+            {key.removeprefix(prefix): node for key, node in (step.state[p.name] | shown).items()}
+            for p in parameters
+        ]
+        on_host = [n for each in step.state.values() for n in each.values() if n.tier is Tier.HOST]
+        self._scalars: Scalars = Scalars(store, on_host, earlier._scalars if earlier else None)
+        self._first_draws: FirstDraws = earlier._first_draws if earlier else FirstDraws()
+        self._clock = store.slots.get(common.get(f"{prefix}global_step"))  # type: ignore[arg-type]
+        self._attached: dict[Node, tuple[Tensor, object]] = {}  # each with what `_mark` gave
+        self._pending: dict[int, Entry] = {}  # by parameter: what its first step will show
+        self._misfits: list[Tensor] = []  # parameters with no gradient whose state is unusable
         self._state: State | None = None
-        self._values = Identities(())
-        self._places = Places([])
+        self.revision = object()  # another whenever state was adopted
 
-    def follow(self, state: State) -> None:
+    def refresh(self, state: State) -> None:
         if not (
             state is self._state
-            and self._values.are(get_referents(*state.values()))
-            and self._places.hold()
-            and self._counts.tobytes() == self._shown_counts
+            and len(state) == len(self._keys)
+            and same_objects(state, self._keys)
+            and same_objects(state.values(), self._entries)
+            and same_objects(map(dict.get, self._holders, self._names), self._values)
+            and self._placement == self._place()
+            and not (self._misfits and any(each.grad is not None for each in self._misfits))
+            and self._scalars.read()
         ):
             self.adopt(state)
 
@@ -83,203 +82,167 @@ class StateLink:
         """Moves when a step is taken."""
         return 0 if self._clock is None else self._store.scalars[INT64][self._clock]
 
-    def show(self, state: State, grads: list[Any] | None) -> None:
-        """After a step on `grads`, or with None on everything. Safe to call again."""
-        counts = self._store.scalars[INT64][self._count_slots]
-        self._counts[:] = counts
-        self._shown_counts = self._counts.tobytes()
+    def publish(self, state: State, grads: list[Any]) -> None:
+        """After a step on `grads`. As in torch, an entry appears with its first gradient."""
+        self._scalars.write()
         if self._pending:
-            stepped = [k for k in self._pending if grads is None or grads[k] is not None]
+            everyone = not self._recipe.is_drop_in
+            stepped = [k for k in self._pending if everyone or grads[k] is not None]
             for number in stepped:
-                state.setdefault(self._members[number].param, {}).update(self._pending[number])
+                state.setdefault(self._parameters[number].tensor, {}).update(self._pending[number])
             if stepped:
                 self._watch(state)
             for number in stepped:
                 del self._pending[number]
-        self._exact_for -= 1
-        if self._exact_for <= 0 and self._counts.dtype == np.float32:
+        if self._scalars.exact_for <= 0:
             self.adopt(state)
 
-    def adopt(self, state: State, copy: bool = False) -> None:
-        """Take every value from `state`, and leave there the tensors that steps will update."""
-        self._state = None
-        entries = [state.get(member.param) or {} for member in self._members]
-        scalars, found = self._read(entries)
-        staying = [] if copy else [node for node, s in found.items() if self._usable(node, *s[:2])]
-        locked = read_only([local(found[node][0]) for node in staying])
-        arrays = {n: found[n][1].array for n, no in zip(staying, locked, strict=True) if not no}
-        tensors = {node: found[node][0] for node in arrays}
-        for number, variables in enumerate(self._variables):
-            for key, node in variables.items():
-                if node.tier is not Tier.HOST and self._is_attached(node, entries[number].get(key)):
-                    tensors[node] = entries[number][key]
-        fresh = {
-            node: member
-            for member, variables in zip(self._members, self._variables, strict=True)
-            for node in variables.values()
-            if node.tier is not Tier.HOST and node not in tensors
-        }
-        blocks = HostMemory().allocate([stored_bytes(node) for node in fresh])
-        for (node, member), block in zip(fresh.items(), blocks, strict=True):
-            packed = view(block, stored_shape(node), node.tensor.storage)
-            arrays[node] = self._store.in_axis_order(node, packed)
-            if node in found:
-                arrays[node][...] = found[node][1].converted(node)
-            else:
-                self._plan.graph.write_initial(node, packed)
-            tensors[node] = _shown(member, node, arrays[node])
+    @torch.inference_mode(False)
+    def adopt(self, state: State, loading: bool = False) -> None:
+        """Take every value from `state`, and leave there the tensors that steps will update.
 
-        for node, array in arrays.items():
-            self._attached.pop(node, None)
-            self._store.attach(node, array)
-            self._attached[node] = (tensors[node], local(tensors[node]).data_ptr())
-        tensors |= self._new_scalars(scalars)
-        self._places = Places([local(tensor) for tensor in tensors.values()])
-        self._pending = {}
-        for number, (entry, variables) in enumerate(zip(entries, self._variables, strict=True)):
-            for key, node in variables.items():
-                if key not in self._hidden and not self._members[number].is_stand_in:
-                    shown = entry.get(key) is not None
-                    target = entry if shown else self._pending.setdefault(number, {})
-                    coding = {key + CODING: coding_of(node)} if is_blocked(node) else {}
-                    target.update({key: tensors[node]} | coding)
-                    if not coding:
-                        target.pop(key + CODING, None)
+        Tensors stay where they are if they can, since others may hold them. `loading` copies all
+        but those in shared memory, and checks the state of parameters without a gradient too.
+        """
+        self._state, self._misfits, self.revision = None, [], object()
+        entries = [state.get(each.tensor) or {} for each in self._parameters]
+        found = _Found()
+        for number, each in enumerate(self._parameters):
+            try:
+                self._read(number, entries[number], loading, found)
+            except InputError:
+                if loading or each.tensor.grad is not None:
+                    raise
+                self._misfits.append(each.tensor)
+                entries[number] = {}
+        tensors = self._attach(found)
+        self._pending, misfits = {}, set(self._misfits)
+        for number, (each, entry) in enumerate(zip(self._parameters, entries, strict=True)):
+            for key, node in self.variables[number].items():
+                if key in self._recipe.hidden or each.is_placeholder or each.tensor in misfits:
+                    continue
+                is_shown = entry.get(key) is not None or (key == DRAWS and bool(entry))
+                target = entry if is_shown else self._pending.setdefault(number, {})
+                target[key] = tensors[node]
+                if is_blocked(node):
+                    target[key + CODING] = coding_number(node)
+                else:
+                    target.pop(key + CODING, None)
+        self._watched = list(map(unguarded, tensors.values()))
+        self._is_sharded = any(map(is_distributed, self._watched))
+        self._placement = self._place()
         self._watch(state)
 
-    def refuse_foreign(self, state: State) -> None:
-        """Raise for the state of another rule, which would otherwise be a silent new start."""
-        for member, variables in zip(self._members, self._variables, strict=True):
-            entry = {k: v for k, v in (state.get(member.param) or {}).items() if v is not None}
-            lacking = [k for k in variables if k not in entry and k not in self._hidden]
-            lacking = [k for k in lacking if "/" not in k and variables[k].tensor.owner is not None]
-            extra = [k for k in entry if k not in variables and "/" not in str(k)]
-            if lacking and set(extra) - {"global_step", "step"}:
-                raise InputError(
-                    f"The state of {member} has {extra} but not {lacking}: it is that of another "
-                    "kind of optimizer."
-                )
+    def _read(self, number: int, entry: Entry, loading: bool, found: _Found) -> None:
+        each, variables, new = self._parameters[number], self.variables[number], _Found()
+        if not isinstance(entry, dict):
+            raise InputError(f"The state of {each} must be a dict, not {type(entry).__name__}.")
+        for key, node in variables.items():
+            value, what = entry.get(key), f"The state {key!r} of {each}"
+            if value is None:
+                # torch's SGD keeps no count: that it has a buffer says that it has stepped.
+                if key == "step" and any(
+                    entry.get(k) is not None for k in variables if "/" not in k
+                ):
+                    new.numbers[node] = 1
+                elif key == DRAWS:
+                    new.numbers[node] = self._first_draw(number)
+                continue
+            may_stay = isinstance(value, Tensor) and (not loading or is_shared(unguarded(value)))
+            if node.tier is Tier.HOST:
+                new.numbers[node] = number_in(value, node, what)
+                if new.numbers[node] < found.numbers.get(node, new.numbers[node]):
+                    del new.numbers[node]  # the global step, which another entry has later
+                    continue
+            elif node in found.stored or node in found.tensors:  # shared by all entries
+                continue
+            elif not (may_stay and self._is_attached(node, entry, key)):
+                stored = new.stored[node] = stored_state(entry, key, node, what)
+                held = local(unguarded(value))
+                fits = stored.fits(node) and (held.dtype == torch.uint8) == is_blocked(node)
+                if may_stay and not fits and not loading and is_shared(unguarded(value)):
+                    raise InputError(
+                        f"{what} is in shared memory with dtype {value.dtype}, but the step keeps "
+                        f"it as {node.tensor.storage}. Share it after the first step."
+                    )
+                may_stay = may_stay and fits and held.is_cpu and is_direct(held)
+            if may_stay:
+                new.tensors[node] = value
+        found.numbers |= new.numbers
+        found.stored |= new.stored
+        found.tensors |= new.tensors
 
-    def would_narrow(self, state: State) -> bool:
-        """Whether a vector has 16-bit state for 8 bits, as it does if its gradient is sparse."""
-        return any(
-            is_blocked(node)
-            and node.ndim == 1
-            and getattr(state.get(member.param, {}).get(key), "dtype", None) == torch.bfloat16
-            for member, variables in zip(self._members, self._variables, strict=True)
-            for key, node in variables.items()
-        )
-
-    def widened(self, state: State) -> dict[Tensor, Entry]:
-        """The entries of sharded parameters with 8-bit state as float32, which can be resharded."""
-        entries = {}
-        for member, variables in zip(self._members, self._variables, strict=True):
-            if is_distributed(member.param) and state.get(member.param):
-                entry = entries[member.param] = dict(state[member.param])
-                for key, node in variables.items():
-                    if key in entry and is_blocked(node):
-                        wide = _stored(member, key, entry).decoded(node).astype(np.float32)
-                        entry[key] = _shown(member, node, wide)
-                        entry.pop(key + CODING, None)
-        return entries
-
-    def _read(
-        self, entries: list[Entry]
-    ) -> tuple[dict[Node, float], dict[Node, tuple[Tensor, Stored]]]:
-        """The scalars, and the tensors that are new here, checked."""
-        scalars: dict[Node, float] = {}
-        found: dict[Node, tuple[Tensor, Stored]] = {}
-        for member, entry, variables in zip(self._members, entries, self._variables, strict=True):
-            for key, node in variables.items():
-                value = entry.get(key)
-                if value is None:
-                    # torch's SGD keeps no count: that it has a buffer says that it has stepped.
-                    if key == "step" and any(
-                        entry.get(other) is not None for other in variables if "/" not in other
-                    ):
-                        scalars[node] = 1
-                elif node.tier is Tier.HOST:
-                    number = _number(member, key, node, value)
-                    scalars[node] = max(number, scalars.get(node, number))
-                elif not self._is_attached(node, value):
-                    found[node] = (value, _stored(member, key, entry))
-                    try:
-                        found[node][1].check(node)
-                    except InputError as error:
-                        raise InputError(f"The state of {member} does not fit: {error}") from None
-        return scalars, found
-
-    def _is_attached(self, node: Node, value: Any) -> bool:
-        tensor, address = self._attached.get(node, (None, 0))
-        return value is not None and value is tensor and local(value).data_ptr() == address
-
-    def _usable(self, node: Node, tensor: Tensor, stored: Stored) -> bool:
-        """Whether steps can update a tensor that someone else made where it lies."""
-        array, held = stored.array, local(tensor)
-        order = self._store.order_of(node)
-        return (
-            stored.fits(node)
-            and held.layout is torch.strided
-            and (not array.size or array.ctypes.data == held.data_ptr())
-            and (array if order is None else array.transpose(order)).flags.c_contiguous
-        )
-
-    def _new_scalars(self, values: Mapping[Node, float]) -> dict[Node, Tensor]:
-        """In new memory, since the user may have kept the tensors that showed the old values."""
-        store = self._store
-        scalars = {dtype: initial.copy() for dtype, initial in self._initial.items()}
-        for node, value in values.items():
-            scalars[node.dtype][store.slots[node]] = value
-        store.scalars.update(scalars)
-        counts = scalars[INT64][self._count_slots]
-        self._exact_for = _EXACT_IN_FLOAT32 - int(counts.max(initial=0))
-        self._counts = counts.astype(np.float32 if self._exact_for > 0 else np.float64)
-        self._shown_counts = self._counts.tobytes()
-        places = self._count_places
-        return {
-            node: torch.from_numpy(
-                self._counts[places[node], ...] if node in places else store.view(node)
+    def _attach(self, found: _Found) -> dict[Node, Tensor]:
+        """Hand the step what was found. Returns the tensor that shows each variable."""
+        tensors, scalars = found.tensors, self._scalars
+        foreign = [
+            node
+            for node, tensor in tensors.items()
+            if node in found.stored
+            or (node.tier is Tier.HOST and not scalars.is_own(tensor) and is_direct(local(tensor)))
+        ]
+        held = [local(unguarded(tensors[node])) for node in foreign]
+        for node, is_locked in zip(foreign, read_only(held), strict=True):
+            if is_locked:
+                del tensors[node]
+        kept = {node: tensor for node, tensor in tensors.items() if node.tier is Tier.HOST}
+        if len(set(kept.values())) < len(kept):
+            raise InputError(
+                "Several parameters have one tensor as their count: give each a clone."
             )
-            for node in store.slots
+        owners = {
+            node: each
+            for each, variables in zip(self._parameters, self.variables, strict=True)
+            for node in variables.values()
+            if node.tier is not Tier.HOST and (node in found.stored or node not in tensors)
         }
+        for node in owners:
+            self._attached.pop(node, None)
+        values = {node: found.stored.get(node) for node in owners}
+        for node, array in adopt_state(self._step, values, tensors, on_host=True).items():
+            if node not in tensors:
+                tensors[node] = shown(owners[node], node, array)
+            if is_blocked(node) and type(tensors[node]) is not Codes:
+                tensors[node] = tensors[node].as_subclass(Codes)
+            self._attached[node] = (tensors[node], _mark(tensors[node], coding_number(node)))
+        return tensors | scalars.adopt(found.numbers, kept)
+
+    def _is_attached(self, node: Node, entry: Entry, key: str) -> bool:
+        tensor, mark = self._attached.get(node, (None, None))
+        return entry[key] is tensor and _mark(entry[key], entry.get(key + CODING)) == mark
+
+    def _first_draw(self, number: int) -> int:
+        # Replicas must round alike even if one rank has made more optimizers than the others.
+        values = self._parameters[number].array.flat[:64]
+        checksum = zlib.crc32(values.tobytes()) if has_peers() else None
+        return self._first_draws.of(self._step, self._step.weights[number], checksum)
+
+    def _place(self) -> object:
+        return placement(list(map(local, self._watched)) if self._is_sharded else self._watched)
 
     def _watch(self, state: State) -> None:
-        self._values = Identities(get_referents(*state.values()))  # the values in the entries
+        self._keys, self._entries = list(state), list(state.values())
+        self._holders: list[Entry] = []
+        self._names: list[str] = []
+        for each, variables in zip(self._parameters, self.variables, strict=True):
+            if isinstance(entry := state.get(each.tensor), dict):
+                coded = [key + CODING for key, node in variables.items() if is_blocked(node)]
+                self._names += [*variables, *coded]
+                self._holders += [entry] * (len(variables) + len(coded))
+        self._values = list(map(dict.get, self._holders, self._names))
         self._state = state
 
 
-def _is_count(node: Node) -> bool:
-    return node.dtype == INT64 and bool(node.tensor.role == "step")
-
-
-def _number(member: Member, key: str, node: Node, value: Any) -> float:
-    try:
-        number = (local(value) if isinstance(value, Tensor) else np.asarray(value)).item()
-        if node.dtype != INT64:
-            return float(number)
-        if number == int(number) and 0 <= number < 2**63:
-            return int(number)
-    except (RuntimeError, ValueError, TypeError, OverflowError):
-        pass
-    kind = "a count" if node.dtype == INT64 else "one number"
-    raise InputError(f"The state {key!r} of {member} must be {kind}, but is {value!r}.")
-
-
-def _stored(member: Member, key: str, entry: Entry) -> Stored:
-    what, value = f"The state {key!r} of {member}", entry[key]
-    if not isinstance(value, Tensor):
-        raise InputError(f"{what} must be a tensor, but is a {type(value).__name__}.")
-    tensor = local(value).cpu()
-    tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
-    return Stored(as_array(resolved(tensor), what), entry.get(key + CODING))
-
-
-def _shown(member: Member, node: Node, array: Array) -> Tensor:
+def shown(parameter: Parameter, variable: Node, array: Array) -> Tensor:
     """State as torch would hold it: complex or sharded if its parameter is."""
-    tensor = as_tensor(array)
-    per_element = array.shape == weight_of(node).shape
-    if member.param.is_complex() and per_element and array.dtype != BFLOAT16:
+    tensor, per_element = as_tensor(array), array.shape == parameter.array.shape
+    if parameter.tensor.is_complex() and per_element and array.dtype != BFLOAT16:
         tensor = torch.view_as_complex(tensor)
-    if is_distributed(member.param) and array.shape and array.dtype != EIGHT_BIT:
-        return distributed_like(member.param, tensor)
+    is_shard = per_element or variable.tensor.owner is not None
+    if is_distributed(parameter.tensor) and is_shard and array.shape and array.dtype != EIGHT_BIT:
+        return distributed_like(parameter.tensor, tensor)
     return tensor
+
+
+def _mark(tensor: Tensor, coding: object) -> object:
+    return placement([local(unguarded(tensor))]), coding

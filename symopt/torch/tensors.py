@@ -1,4 +1,4 @@
-"""torch's tensors as NumPy arrays and back, with no copy."""
+"""torch's tensors as NumPy arrays and back, with no copy. Only this file knows where they lie."""
 
 import bisect
 import sys
@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from symopt.errors import InputError
 from symopt.graph.coding import BFLOAT16, FLOAT16
 from symopt.graph.node import FLOAT32, FLOAT64, DType
 from symopt.graph.tensor import Array
+
+HOST = torch.device("cpu")  # of every tensor that is made here, whatever torch's default is
 
 FLOATS: dict[torch.dtype, DType] = {
     torch.float32: FLOAT32,
@@ -26,8 +28,6 @@ _DTYPES = FLOATS | {
     getattr(torch, name): np.dtype(name) for name in ("bool", "uint8", "int32", "int64")
 }
 
-address_of = torch._C.TensorBase.data_ptr
-
 
 def is_distributed(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
@@ -36,18 +36,46 @@ def is_distributed(tensor: object) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """The part of a DTensor that this process holds, or any other tensor as it is."""
-    held: Tensor = tensor._local_tensor if is_distributed(tensor) else tensor
-    return held
+    if type(tensor) is not Tensor and is_distributed(tensor):
+        with torch.no_grad():
+            tensor = tensor.to_local()
+    return tensor  # type: ignore[no-any-return]
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class decides what operations on it mean, so that its memory tells nothing."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_direct(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, which that of a wrapper or a lazy conjugate does not."""
+    return tensor.layout is torch.strided and not (
+        is_wrapper(tensor) or tensor.is_conj() or tensor.is_neg()
+    )
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether other processes may hold its memory."""
+    held: Any = local(tensor)
+    return bool(held.is_cpu and is_direct(held) and held.is_shared())
+
+
+def copy_of(tensor: Tensor, what: str) -> Tensor:
+    """The values of any tensor in a plain and dense one."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST)
+    try:
+        copy.copy_(tensor.detach() if tensor.layout is torch.strided else tensor.to_dense())
+    except Exception as error:  # a subclass may raise anything
+        raise InputError(
+            f"{what}, a {type(tensor).__name__} on {str(tensor.device)!r}, cannot be copied to a "
+            f"plain tensor ({error}). Use torch.optim for it."
+        ) from error
+    return copy
 
 
 def real(tensor: Tensor) -> Tensor:
     """As in torch.optim, a complex number is updated as two real ones."""
     return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
-
-
-def resolved(tensor: Tensor) -> Tensor:
-    """Real numbers whose memory holds their values, which a lazy conjugate's does not."""
-    return real(tensor.detach().resolve_conj().resolve_neg())
 
 
 def require_cpu(tensor: Tensor, what: str) -> None:
@@ -75,6 +103,7 @@ class _Memory:
 
 def as_array(tensor: Tensor, what: str) -> Array:
     """A view that is valid until torch moves the storage, which changes `data_ptr`."""
+    tensor = real(tensor)
     if tensor.dtype not in _DTYPES:
         raise InputError(f"{what} has dtype {tensor.dtype}, which symopt cannot use.")
     if not tensor.numel():
@@ -83,20 +112,22 @@ def as_array(tensor: Tensor, what: str) -> Array:
     return np.asarray(_Memory(tensor)).view(_DTYPES[tensor.dtype])
 
 
+def values_of(tensor: Tensor, what: str) -> Array:
+    """A view where there can be one, and otherwise a copy."""
+    return as_array(tensor if tensor.is_cpu and is_direct(tensor) else copy_of(tensor, what), what)
+
+
 def require_memory(tensor: Tensor, what: str) -> None:
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
-    if not tensor.data_ptr() or tensor.untyped_storage().nbytes() < needed:
-        raise InputError(
-            f"{what} has no memory of its own: its storage was freed, or its type, "
-            f"{type(tensor).__name__}, only wraps other tensors."
-        )
+    if tensor.numel() and tensor.untyped_storage().nbytes() < needed:
+        raise InputError(f"{what} has no memory: its storage was freed.")
 
 
 def as_tensor(array: Array) -> Tensor:
     if not array.size:  # its address is another tensor's, which `torch.save` would object to
         (dtype,) = (theirs for theirs, ours in _DTYPES.items() if ours == array.dtype)
-        return torch.empty(array.shape, dtype=dtype, device="cpu")
+        return torch.empty(array.shape, dtype=dtype, device=HOST)
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -105,8 +136,7 @@ def as_tensor(array: Array) -> Tensor:
 def read_only(tensors: Sequence[Tensor]) -> list[bool]:
     """Whether the system forbids writing to each, as when it maps a file. torch cannot say."""
     foreign = [bool(t.numel()) and not t.untyped_storage().resizable() for t in tensors]
-    maps = Path("/proc/self/maps")
-    if not any(foreign) or not maps.exists():
+    if not any(foreign) or not (maps := Path("/proc/self/maps")).exists():
         return [False] * len(tensors)
     regions = [line.split(maxsplit=2) for line in maps.read_bytes().splitlines()]
     starts = [int(region[0].partition(b"-")[0], 16) for region in regions]
@@ -116,11 +146,16 @@ def read_only(tensors: Sequence[Tensor]) -> list[bool]:
     ]
 
 
-def guard_for(tensors: Sequence[Tensor]) -> Any:
-    """A test, in one call to C++, that as many tensors have these types, shapes and strides."""
-    sizes: Any = [list(tensor.shape) for tensor in tensors]
-    strides: Any = [list(tensor.stride()) for tensor in tensors]
-    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+def overlaps(arrays: Sequence[Array]) -> list[tuple[int, int]]:
+    """The positions of the arrays that share memory: ascending pairs, in order."""
+    pairs: list[tuple[int, int]] = []
+    reaching: list[tuple[int, int]] = []
+    for start, end, k in sorted((*byte_bounds(a), k) for k, a in enumerate(arrays) if a.size):
+        reaching = [(stop, j) for stop, j in reaching if stop > start]
+        sharing = (j for _, j in reaching if np.shares_memory(arrays[j], arrays[k]))
+        pairs += [(min(j, k), max(j, k)) for j in sharing]
+        reaching.append((end, k))
+    return sorted(pairs)
 
 
 def device_name(device: object) -> object:

@@ -117,7 +117,6 @@ def test_signatures_and_argument_errors_are_torchs(name):
     [
         ([torch.ones(1)], {"differentiable": True}, "cannot honour differentiable=True"),
         ([{"params": torch.ones(1), "capturable": True}], {}, "cannot honour capturable=True"),
-        ([torch.ones(1, device="meta", requires_grad=True)], {}, "'meta', but .* CPU tensors only"),
         ([torch.ones(1)], {"state_dtype": "4bit"}, "state_dtype must be"),
         ([torch.ones(1)], {"lr": so.CosineDecay(0.1, 10)}, "Use a torch scheduler"),
     ],
@@ -301,8 +300,8 @@ def test_torchs_state_is_narrowed_on_loading_and_then_resumes_exactly(state_dtyp
     theirs.load_state_dict(ours.state_dict())
     assert theirs.state[w]["exp_avg"].shape == w.shape
     if state_dtype == "8bit":
-        saved["state"][0]["exp_avg/coding"] = "8bit/2/signed"
-        with pytest.raises(so.InputError, match="coding '8bit/2/signed'"):
+        saved["state"][0]["exp_avg/coding"] = 991
+        with pytest.raises(so.InputError, match="coding '8bit/99/signed'"):
             resumed.load_state_dict(saved)
 
 

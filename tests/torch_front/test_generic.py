@@ -98,7 +98,7 @@ def test_groups_and_the_rule_itself_can_both_be_changed():
     del optimizer.param_groups[0]["lr_mult"]
     optimizer.param_groups[1]["transforms"] = [so.ClipByValue(0.5)]
     assert moves() == moves() == [0.5, 0, 1.5]
-    optimizer.param_groups[1]["lr"] = -1.0
+    optimizer.param_groups[1]["lr"] = float("nan")
     with pytest.raises(so.SettingError, match="lr of the group of 'c'"):
         moves()
 

@@ -6,133 +6,14 @@ import signal
 import sys
 import threading
 import weakref
-from collections import defaultdict
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 
 import symopt as so
 import symopt.torch
-from symopt.torch import places
-
-
-def misaligned(tensor):
-    raw = bytearray(tensor.nbytes + 1)
-    return torch.frombuffer(raw, dtype=tensor.dtype, offset=1).view(tensor.shape).copy_(tensor)
-
-
-def set_data(change):
-    def edit(optimizer, param):
-        param.data = change(param.data)
-
-    return edit
-
-
-def set_state(change):
-    def edit(optimizer, param):
-        entry = optimizer.state[param]
-        entry.update({key: change(value) for key, value in entry.items()})
-
-    return edit
-
-
-def move_state(optimizer, param):
-    for value in optimizer.state[param].values():
-        value.data = value.data * 2
-
-
-def grow(optimizer, param):
-    """As Gaussian splatting adds points."""
-    entry = optimizer.state.pop(param, {})
-    grown = {k: torch.cat([v, v[:1]]) if v.ndim else v for k, v in entry.items()}
-    optimizer.param_groups[0]["params"][0] = new = nn.Parameter(torch.cat([param, param[:1]]).data)
-    optimizer.state[new] = grown
-
-
-def swap(optimizer, param):
-    param.grad = None
-    torch.utils.swap_tensors(param, nn.Parameter(param.detach() + 1))
-
-
-def slide(optimizer, param):
-    """To another place in the same storage."""
-    param.data = param.data.as_strided(param.shape, param.stride(), 0)
-
-
-def to_double(optimizer, param):
-    param.grad, param.data = None, param.data.double()
-    set_state(lambda value: value.double() if value.ndim else value)(optimizer, param)
-
-
-EDITS = [
-    set_data(torch.clone),
-    set_data(misaligned),
-    set_data(lambda t: t.t().contiguous().t()),
-    set_data(lambda t: t.repeat_interleave(2, 0)[::2]),
-    set_data(lambda t: t.t() if t.shape[0] == t.shape[1] else t),
-    set_state(torch.clone),
-    set_state(torch.zeros_like),
-    set_state(lambda t: t.t().contiguous().t()),
-    move_state,
-    swap,
-    set_data(lambda t: torch.cat([t, t])[len(t) :]),
-    slide,
-    grow,
-    to_double,
-    lambda optimizer, param: param.share_memory_(),
-    lambda optimizer, param: param.requires_grad_(not param.requires_grad),
-    lambda optimizer, param: [value.zero_() for value in optimizer.state[param].values()],
-    lambda optimizer, param: [value.share_memory_() for value in optimizer.state[param].values()],
-    lambda optimizer, param: optimizer.state.pop(param, None),
-    lambda optimizer, param: setattr(optimizer, "state", defaultdict(dict)),
-    lambda optimizer, param: None,
-]
-GRADIENTS = [
-    torch.clone,
-    torch.clone,
-    misaligned,
-    lambda g: g.t().contiguous().t(),
-    lambda g: g[:1].expand_as(g),
-    lambda g: (g * 1j).conj().imag,
-    lambda g: None,
-]
-
-
-@settings(max_examples=60)
-@given(st.lists(st.tuples(st.sampled_from(EDITS), st.sampled_from(GRADIENTS)), max_size=5))
-def test_any_series_of_changes_gives_torchs_result(changes):
-    def others():  # many tensors are watched in another way than a few
-        return [torch.randn(2).requires_grad_() for _ in range(16 if len(changes) == 1 else 1)]
-
-    def run(module):
-        torch.manual_seed(0)
-        optimizer = module.AdamW([nn.Parameter(torch.randn(3, 3)), *others()], 0.1)
-        params = optimizer.param_groups[0]["params"]
-        for edit, layout in [(EDITS[-1], torch.clone), *changes, (EDITS[-1], torch.clone)]:
-            edit(optimizer, params[0])
-            gc.collect(0)
-            for _ in range(2):  # the second step takes the fast path, if there is one
-                params[0].grad = layout(torch.randn(params[0].shape).to(params[0].dtype))
-                optimizer.step()
-            params[1].grad = torch.randn(2)
-        return params, {k: v for k, v in optimizer.state_dict()["state"].items() if v}
-
-    torch.testing.assert_close(run(symopt.torch), run(torch.optim), rtol=2e-5, atol=2e-6)
-
-
-@pytest.mark.parametrize("others", [1, 100])
-def test_every_way_of_moving_data_is_seen(others):
-    for move in (set_data(torch.clone), slide, swap, lambda _, param: param.share_memory_()):
-        param = nn.Parameter(torch.ones(8)[4:])
-        watched = places.Places([*map(torch.ones, range(others)), param])
-        param.data.add_(1)
-        assert watched.hold()
-        move(None, param)
-        assert not watched.hold()
 
 
 def test_channels_last_is_stepped_where_it_lies():
@@ -141,7 +22,7 @@ def test_channels_last_is_stepped_where_it_lies():
     conv(torch.randn(1, 3, 4, 4)).sum().backward()
     optimizer.step()
     assert optimizer.state[conv.weight]["exp_avg"].stride() == conv.weight.stride()
-    assert not optimizer._link.plan.runtime.store.staged
+    assert not optimizer._binding.step.runtime.store.staged
 
 
 def read_only_map(path):

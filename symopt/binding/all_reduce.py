@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat, SupportsIndex
 
-from symopt.bind import Stepper, Tensors, bind
 from symopt.binding.arrays import named_arrays
+from symopt.binding.stepper import Stepper, Tensors, bind
 from symopt.errors import InputError, SettingError, WorkerError
 from symopt.optimizers.base import Optimizer
 from symopt.runtime.feeds import on_host

@@ -7,15 +7,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from symopt.binding.arrays import form_of, one_for_each
-from symopt.binding.bound import Bound
-from symopt.binding.plan import Options
-from symopt.binding.sums import Accumulator, summands
+from symopt.binding.options import Options
+from symopt.binding.sums import summands
+from symopt.binding.weights import BoundWeights
 from symopt.codegen.program import Program
 from symopt.codegen.target import Target
 from symopt.errors import InputError, StructureError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
+from symopt.graph.sparse import SparseRows
 from symopt.graph.tensor import Array
 from symopt.optimizers.base import Optimizer, require_optimizer
 from symopt.runtime.checkpoint import PathLike
@@ -30,11 +31,11 @@ class Stepper:
 
     def __init__(self, optimizer: Optimizer, params: Tensors, options: Options) -> None:
         require_optimizer("The first argument of bind", optimizer)
-        self._bound = Bound(optimizer, params, options)
+        self._bound = BoundWeights(optimizer, params, options)
         one_for_each(self._bound.names, dict.fromkeys(options.named_tables()))
-        self._accumulator = Accumulator(self._bound.options)
+        self._accumulator = self._bound.accumulator
         self._parts = Setting("The number of gradients in a mean", 1.0)
-        self._plain_plan: object = None  # the plan, once it has run on one gradient for each weight
+        self._plain_step: object = None  # the step, once it has run on one gradient for each weight
         self._lock = threading.RLock()
 
     @property
@@ -43,7 +44,7 @@ class Stepper:
 
     @property
     def params(self) -> Tensors:
-        """The list or dict that was bound. An array that is replaced in it is followed."""
+        """The list or dict that was bound. Steps update whichever arrays it then holds."""
         params: Tensors = self._bound.params
         return params
 
@@ -56,15 +57,15 @@ class Stepper:
         """
         bound = self._bound
         with self._lock:
-            bound.follow()
+            bound.refresh()
             if grads is None or self._accumulator.count:
                 return self._step_on_accumulated(grads, masks)
             values = one_for_each(bound.names, grads)
-            if bound.plan is self._plain_plan and masks is None:
+            if bound.step is self._plain_step and masks is None:
                 try:
-                    return bound.plan.run(values)
+                    return bound.step.run(values)
                 except InputError:
-                    pass  # nothing has changed, and the gradients may only need another plan
+                    pass  # nothing has changed, and the gradients may only need another step
             return self._step([values], masks, 1)
 
     def step_on_mean(
@@ -78,16 +79,16 @@ class Stepper:
             raise InputError("step_on_mean takes a list with each worker's gradients.")
         with self._lock:
             self._refuse_midway("step_on_mean")
-            self._bound.follow()
-            listed = [one_for_each(self._bound.names, grads) for grads in parts]
-            return self._step(listed, masks, len(parts))
+            self._bound.refresh()
+            sets = [one_for_each(self._bound.names, grads) for grads in parts]
+            return self._step(sets, masks, len(parts))
 
     def accumulate(self, grads: Tensors) -> None:
         """Add a micro-batch's gradients to those that the next `step` takes the mean of."""
         bound = self._bound
         with self._lock, self._accumulator.cleared_if_interrupted():
-            bound.follow()
-            self._accumulator.add(bound.plan.slots, one_for_each(bound.names, grads))
+            bound.refresh()
+            self._accumulator.add(bound.step.specs, one_for_each(bound.names, grads))
 
     def discard(self) -> None:
         """Forget the micro-batches that were accumulated."""
@@ -98,13 +99,13 @@ class Stepper:
         """Write weights, state and hyperparameters to one safetensors file, atomically."""
         with self._lock:
             self._refuse_midway("save")
-            self._bound.follow()
+            self._bound.refresh()
             self._bound.save(path)
 
     def load(self, path: PathLike) -> None:
         """Resume from what `save` wrote. If it raises, nothing has changed."""
         with self._lock:
-            self._bound.follow()
+            self._bound.refresh()
             self._bound.load(path)
             self._accumulator.clear()
 
@@ -112,8 +113,8 @@ class Stepper:
     def runtime(self) -> Runtime:
         """The runtime of the present graph. A change of structure replaces it."""
         with self._lock:
-            self._bound.follow()
-            return self._bound.plan.runtime
+            self._bound.refresh()
+            return self._bound.step.runtime
 
     @property
     def graph(self) -> Graph:
@@ -123,8 +124,8 @@ class Stepper:
     def program(self) -> Program:
         """The kernels and their cost, for gradients like the last ones."""
         with self._lock:
-            self._bound.follow()
-            return self._bound.plan.executable.program
+            self._bound.refresh()
+            return self._bound.step.executable.program
 
     def read(self, name: str) -> Array:
         """A copy of a weight, or of its state `weight/stage/slot`."""
@@ -157,13 +158,13 @@ class Stepper:
         accumulator, bound = self._accumulator, self._bound
         if grads is not None:
             # A sum cannot be undone, so what would refuse the step must do so first.
-            if bound.plan.runtime.originals:
+            if bound.step.runtime.originals:
                 raise StructureError("The weights are swapped for their averages: restore them.")
-            parts = zip(bound.plan.slots, one_for_each(bound.names, grads), strict=True)
-            for (slot, grad), mask in zip(parts, self._masks(masks), strict=True):
+            parts = zip(bound.step.specs, one_for_each(bound.names, grads), strict=True)
+            for (spec, grad), mask in zip(parts, self._masks(masks), strict=True):
                 if mask is not None:
-                    form_of(slot, grad, mask, bound.options)
-                    checked_feed(Graph().input(slot.shape[:1], bool, f"mask of {slot.name}"), mask)
+                    form_of(spec, grad, mask, bound.options)
+                    checked_feed(Graph().input(spec.shape[:1], bool, f"mask of {spec.name}"), mask)
             self.accumulate(grads)
         if not accumulator.count:
             raise InputError("step needs gradients, unless some were given to accumulate.")
@@ -177,28 +178,30 @@ class Stepper:
         return [None] * len(names) if masks is None else one_for_each(names, masks, "masks")
 
     def _step(self, parts: list[list[Any]], masks: Tensors | None, count: int) -> dict[str, Any]:
-        """The general step: finds the form of each gradient, and the plan for them."""
+        """The general step: finds the form of each gradient, and the step for them."""
         bound = self._bound
-        slots = []
+        specs = []
         values: list[Any] = []
-        for slot, mask, *terms in zip(bound.plan.slots, self._masks(masks), *parts, strict=True):
+        for spec, mask, *terms in zip(bound.step.specs, self._masks(masks), *parts, strict=True):
             given = [term for term in terms if term is not None]
             if len(terms) > 1 and given:
-                terms = summands(slot, terms, given)
+                terms = summands(spec, terms, given)
             first = terms[0] if len(terms) == 1 else given[0] if given else None
-            form = form_of(slot, first, mask, bound.options, len(terms))
-            slots.append(slot if form == slot.form else slot._replace(form=form))
+            form = form_of(spec, first, mask, bound.options, len(terms))
+            specs.append(spec if form == spec.form else spec._replace(form=form))
+            if form.sparse and given and not isinstance(first, SparseRows):
+                terms = [spec.all_rows(first)]
             values += terms if given else [None] * form.terms
             if form.mask is not None:
                 values.append(np.ones(form.mask, bool) if mask is None else mask)
-        divisor = self._parts if count > 1 else bound.plan.parts
-        if slots != bound.plan.slots or divisor is not bound.plan.parts:
-            bound.replan(slots, divisor)
-        self._plain_plan = None
+        divisor = self._parts if count > 1 else bound.step.parts
+        if specs != bound.step.specs or divisor is not bound.step.parts:
+            bound.rebuild(specs, divisor)
+        self._plain_step = None
         self._parts.assign(float(count))
-        report = bound.plan.run(values)
-        if count == 1 and len(values) == len(slots):
-            self._plain_plan = bound.plan
+        report = bound.step.run(values)
+        if count == 1 and len(values) == len(specs):
+            self._plain_step = bound.step
         return report
 
 

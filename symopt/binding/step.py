@@ -2,90 +2,27 @@
 
 import functools
 import operator
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from symopt.binding.layout import Order, order_bound
-from symopt.codegen.target import Target
+from symopt.binding.options import Options
+from symopt.binding.specs import WeightSpec
+from symopt.binding.variables import state_by_weight
 from symopt.errors import GraphError, StructureError, near_matches
 from symopt.graph.graph import Graph
-from symopt.graph.node import BOOL, DType, Node, Shape
-from symopt.graph.ranks import Spread
+from symopt.graph.node import BOOL, Node
 from symopt.graph.settings import Setting
 from symopt.optimizers.base import Optimizer
-from symopt.runtime.devices import ENVIRONMENT_VARIABLE
 from symopt.runtime.executable import Executable
 from symopt.runtime.feeds import is_device_array
 from symopt.runtime.runtime import Runtime
 
 
-class Form(NamedTuple):
-    """How the gradient of a tensor comes."""
-
-    dtype: DType
-    sparse: tuple[str, str] | None = None  # what is done about duplicates, and unlisted rows
-    mask: Shape | None = None
-    terms: int = 1  # dense gradients that are added up
-
-
-class Slot(NamedTuple):
-    name: str
-    shape: Shape
-    dtype: DType
-    order: Order | None
-    form: Form
-    spread: Spread | None = None
-
-
-@dataclass(frozen=True)
-class Options:
-    device: Any = None
-    threads: int | None = None
-    target: Target | str | None = None
-    report: tuple[str, ...] = ()  # values exposed for each weight that a step returns
-    duplicates: str | Mapping[str, str] = "sum"  # these two for all tables, or by name
-    unlisted: str | Mapping[str, str] = "skip"
-
-    @staticmethod
-    def checked(
-        device: Any, threads: int | None, target: Any, report: str | Iterable[str], *modes: Any
-    ) -> "Options":
-        names = (report,) if isinstance(report, str) else tuple(report)
-        by_name: list[Any] = [
-            {str(k): v for k, v in m.items()} if isinstance(m, Mapping) else m for m in modes
-        ]
-        options = Options(device, threads, target, names, *by_name)
-        for name in (*options.named_tables(), "a table"):
-            duplicates: Any
-            unlisted: Any
-            duplicates, unlisted = options.sparse_modes(name)
-            Graph().sparse_input(1, name=name, duplicates=duplicates, unlisted=unlisted)
-        return options
-
-    def named_tables(self) -> list[str]:
-        modes = (self.duplicates, self.unlisted)
-        return [name for mode in modes if isinstance(mode, Mapping) for name in mode]
-
-    def sparse_modes(self, name: str) -> tuple[str, str]:
-        duplicates, unlisted = self.duplicates, self.unlisted
-        return (
-            duplicates.get(name, "sum") if isinstance(duplicates, Mapping) else duplicates,
-            unlisted.get(name, "skip") if isinstance(unlisted, Mapping) else unlisted,
-        )
-
-    def runtime(self, graph: Graph) -> Runtime:
-        # Host arrays stay on the CPU unless the user says otherwise, so that none crosses a bus.
-        default = os.environ.get(ENVIRONMENT_VARIABLE) or "cpu"
-        device = default if self.device is None else self.device
-        return Runtime(graph, device, threads=self.threads, target=self.target)
-
-
-class Plan:
+class BoundStep:
     """Building the graph needs no device; the runtime and its kernels come when first used.
 
     With `parts`, each gradient is a sum of that many, and the rule sees their mean.
@@ -94,21 +31,29 @@ class Plan:
     def __init__(
         self,
         optimizer: Optimizer,
-        slots: Sequence[Slot],
+        specs: Sequence[WeightSpec],
         options: Options,
         parts: Setting | None = None,
     ) -> None:
-        self.slots, self.options, self.parts = list(slots), options, parts
+        self.specs, self.options, self.parts = list(specs), options, parts
+        self.optimizer = optimizer
         self.graph = graph = Graph()
         self._revision = Setting.structure_revision
-        self.weights = [graph.zeros(slot.shape, slot.dtype, slot.name) for slot in slots]
+        self.weights = [graph.zeros(spec.shape, spec.dtype, spec.name) for spec in specs]
         self._fed_for: dict[Node, Node] = {}  # each input, in order, with its weight
-        grads = [self._gradient(w, slot) for w, slot in zip(self.weights, slots, strict=True)]
+        grads = [self._gradient(w, spec) for w, spec in zip(self.weights, specs, strict=True)]
         self.updates = optimizer.make_multiple(self.weights, grads, graph)
+        for name, node in graph.inputs.items():
+            if node not in self._fed_for:
+                raise GraphError(
+                    f"The rule makes the input {name!r}, but only gradients are fed here. Declare "
+                    "a so.Hyper for a number that changes, or feed the input through so.Runtime."
+                )
+        self.state = state_by_weight(graph, self.weights, self._fed_for)
         self._outputs = self._wanted_outputs()
 
-    def _gradient(self, weight: Node, slot: Slot) -> Node:
-        graph, form, name = self.graph, slot.form, f"gradient of {weight.name}"
+    def _gradient(self, weight: Node, spec: WeightSpec) -> Node:
+        graph, form, name = self.graph, spec.form, f"gradient of {weight.name}"
         if form.sparse:
             modes: dict[str, Any] = {"duplicates": form.sparse[0], "unlisted": form.sparse[1]}
             inputs = [graph.sparse_input(weight.shape, form.dtype, name, **modes)]
@@ -116,8 +61,8 @@ class Plan:
             names = [f"{name} from worker {k}" for k in range(form.terms)]
             names = names if form.terms > 1 else [name]
             inputs = [graph.input(weight.shape, form.dtype, each) for each in names]
-        if slot.spread is not None:
-            graph.distribute([weight, *inputs], slot.spread)
+        if spec.spread is not None:
+            graph.distribute([weight, *inputs], spec.spread)
         grad = functools.reduce(operator.add, inputs)
         if self.parts is not None:
             grad = graph.label(grad * graph.label(1 / graph.hyper(self.parts), "share"), "mean")
@@ -146,7 +91,7 @@ class Plan:
     @cached_property
     def runtime(self) -> Runtime:
         runtime = self.options.runtime(self.graph)
-        orders = {w: s.order for w, s in zip(self.weights, self.slots, strict=True) if s.order}
+        orders = {w: s.order for w, s in zip(self.weights, self.specs, strict=True) if s.order}
         if orders and runtime.device.runs_kernels:
             bound = self.order_bound
             runtime.store.orders = {w: order for w, order in orders.items() if w not in bound}
@@ -178,7 +123,7 @@ class Plan:
         return True
 
     def run(self, values: list[Any]) -> dict[str, Any]:
-        """Step on each slot's gradients followed by its mask. Returns what the rules expose."""
+        """Step on each weight's gradients followed by its mask. Returns what the rules expose."""
         executable = self.executable
         if self.used is not None:
             values = [values[position] for position in self.used]
@@ -201,15 +146,6 @@ class Plan:
             else:
                 report.setdefault(name, {})[weight.name] = value
         return report
-
-    def keep_originals(self, earlier: "Plan") -> None:
-        """Carry on from a plan whose weights may be swapped for their averages."""
-        for weight, original in earlier.runtime.originals.items():
-            successor = self.graph.variables.get(weight.name)
-            if successor is not None and successor.shape == weight.shape:
-                self.runtime.originals[successor] = original.astype(
-                    successor.tensor.storage, copy=False
-                )
 
 
 def _packed(grad: Any, node: Node, order: Order) -> Any:

@@ -1,0 +1,43 @@
+"""What tells symopt's torch optimizers apart."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from symopt.binding.options import Options
+from symopt.graph.ranks import Gather
+from symopt.optimizers.base import Optimizer
+from symopt.optimizers.chain import Chain
+from symopt.optimizers.component import Component
+
+ParamGroup = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    rule: Optimizer
+    options: Options
+    keys: tuple[str, ...]  # of a parameter group, which the rule reads
+    is_drop_in: bool = False  # it stands for a class of torch's, whose steps count nothing global
+    signed: tuple[str, ...] = ("lr", "weight_decay")  # keys that a scheduler may take below zero
+    hidden: tuple[str, ...] = ()  # state that torch's class does not have
+    sparse_only: bool = False  # dense gradients are refused, and unlisted elements left alone
+    momentum_moves_all_rows: bool = False
+    first: tuple[Component, ...] = ()  # stages before the rule's own
+    partition: Gather | None = None  # reaches the ranks that hold the other parameters
+
+    @property
+    def stages(self) -> tuple[Component, ...]:
+        return self.rule.stages if isinstance(self.rule, Chain) else (self.rule,)
+
+    @property
+    def core(self) -> Optimizer:
+        return core_of(self.rule)
+
+    def sparse_modes(self, name: str, group: ParamGroup) -> tuple[str, str]:
+        if self.momentum_moves_all_rows and group["momentum"]:
+            return "sum", "zero"
+        return self.options.sparse_modes(name)
+
+
+def core_of(rule: Optimizer) -> Optimizer:
+    return rule.optimizer if isinstance(rule, Chain) else rule
