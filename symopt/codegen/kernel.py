@@ -12,7 +12,7 @@ import numpy as np
 from symopt.codegen.passes.body import Binding, Body, Place
 from symopt.codegen.passes.dataflow import STAGE_STRIDE
 from symopt.codegen.target import Target
-from symopt.graph.coding import BLOCK
+from symopt.graph.codecs import GROUP
 from symopt.graph.lengths import is_batched, length_at, shape_at
 from symopt.graph.node import BOOL, INT32, DType, Node, constant_value
 from symopt.graph.tensor import Array
@@ -46,7 +46,7 @@ class Kernel:
 
     @property
     def lanes(self) -> int:
-        return BLOCK if any(each.blocks for each in self.body.operands) else self.target.lanes
+        return GROUP if any(each.blocks for each in self.body.operands) else self.target.lanes
 
     @cached_property
     def name(self) -> str:
@@ -63,7 +63,7 @@ class Kernel:
     def columns(self) -> list[str]:
         geometry = ["first_chunk", "size", "chunk"]
         if self.body.by_rows:
-            geometry += ["width", "team"] if self.target.kind == "gpu" else ["width"]
+            geometry += ["width", "row_threads"] if self.target.kind == "gpu" else ["width"]
         geometry += ["depth"] * (self.body.product is not None)
         strides = [
             f"{name[:-3]}_{part}{run}"
@@ -110,10 +110,16 @@ class Kernel:
         if self.combines:
             return max(binding.size, 1)
         if self.body.indexed is not None and self.target.kind == "gpu":
+            return self.target.group_size // self._row_threads(binding.width)
+        if self.body.indexed is not None and self.target.kind == "triton":
             return 1
         if self.body.product is not None:
             return self.target.tile_rows
-        width = max(length_at(binding.width, _USUAL_BATCH), self.lanes) if self.body.by_rows else 1
+        width = (
+            max(length_at(binding.width, _USUAL_BATCH), min(self.lanes, 128))
+            if self.body.by_rows
+            else 1
+        )
         return max(self.target.chunk // width, 1)
 
     def chunks(self, binding: Binding) -> int:
@@ -125,7 +131,7 @@ class Kernel:
     @cached_property
     def tile_columns(self) -> int:
         assert self.body.product is not None
-        return 16 * int(self.body.product.attr.vectors if self.target.kind == "cpu" else 4)
+        return 16 * int(self.body.product.attr.vectors if self.target.on_cpu else 4)
 
     @property
     def combines(self) -> bool:
@@ -157,13 +163,15 @@ class Kernel:
             if self.body.by_rows:
                 geometry.append(binding.width)
                 if self.target.kind == "gpu":
-                    geometry.append(self._team(self.tile_columns if has_product else binding.width))
+                    geometry.append(
+                        self._row_threads(self.tile_columns if has_product else binding.width)
+                    )
             rows.append((*geometry, *[binding.depth] * has_product, *binding.strides))
             first_chunk += self.chunks(binding)
         return [*rows, (first_chunk, *[0] * (len(rows[0]) - 1))]
 
-    def _team(self, width: int) -> int:
-        """Work-items that share a row: a power of two."""
+    def _row_threads(self, width: int) -> int:
+        """Threads that share a row: a power of two."""
         if self.body.sequential:
             return self.target.group_size
         vectors = max(-(-length_at(width, _USUAL_BATCH) // self.lanes), 1)

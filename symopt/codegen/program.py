@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING
 
 from symopt.codegen.cost import Cost, RowCounts, kernel_costs, program_cost
 from symopt.codegen.kernel import Kernel
-from symopt.codegen.opencl import program_source
 from symopt.codegen.passes.body import Binding, Body, Place, combine, extract
 from symopt.codegen.passes.fusion import Fusion, too_many_kernels
 from symopt.codegen.passes.hoisting import HostProgram
 from symopt.codegen.passes.parts import with_parts
+from symopt.codegen.passes.schedules import scheduled
 from symopt.codegen.passes.scratch import Scratch
 from symopt.codegen.passes.verify import verify
+from symopt.codegen.printers.host import host_source
+from symopt.codegen.printers.opencl import opencl_source
+from symopt.codegen.printers.triton import triton_source
 from symopt.codegen.target import Target, as_target
 from symopt.errors import DeviceError
 from symopt.graph.graph import Graph
@@ -26,6 +29,13 @@ from symopt.graph.step import Step, select_step
 
 if TYPE_CHECKING:
     from symopt.explain import Explanation
+
+_PRINTERS = {
+    "cpu": opencl_source,
+    "gpu": opencl_source,
+    "host": host_source,
+    "triton": triton_source,
+}
 
 
 def lower(
@@ -67,8 +77,8 @@ class Program:
 
     @cached_property
     def source(self) -> str:
-        """OpenCL C 1.2."""
-        return program_source(self.kernels, self.target)
+        """In the target's language: OpenCL C 1.2, C or Triton."""
+        return _PRINTERS[self.target.kind](scheduled(self.kernels, self.target), self.target)
 
     @cached_property
     def cost(self) -> Cost:

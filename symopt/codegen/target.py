@@ -1,9 +1,11 @@
 """What the compiler needs to know about a device."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
 from symopt.errors import GraphError, near_matches
+
+Kind: TypeAlias = Literal["cpu", "gpu", "host", "triton"]
 
 # A "buffers" address is (slot << SLOT_SHIFT) + byte offset, where slot counts kernel arguments.
 SLOT_SHIFT = 48
@@ -14,42 +16,50 @@ BUILD_OPTIONS = "-w -cl-denorms-are-zero"
 
 @dataclass(frozen=True)
 class Target:
-    kind: Literal["cpu", "gpu"]
-    # "host": tables hold plain host addresses, which some CPU drivers can follow.
-    # "buffers": they hold offsets into buffer arguments, which is portable.
+    """OpenCL for a "cpu" or a "gpu", C for the "host", or "triton"."""
+
+    kind: Kind
+    # "host": tables hold plain addresses, which C, Triton and some CPU drivers can follow.
+    # "buffers": they hold offsets into buffer arguments, which is portable OpenCL.
     addressing: Literal["host", "buffers"] = "buffers"
     fp64: bool = True
     buffer_slots: int = 24  # with the other arguments, below the 31 buffers that Metal binds
-    group_size: int = 256  # of the GPU schedule; a power of two
+    group_size: int = 256  # threads that share a chunk on a GPU; a power of two
     largest_buffer: int | None = None  # in bytes
-    # With host addressing on x86-64: each kernel only reports a function for any thread to call.
-    entry_points: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kind in ("host", "triton"):
+            object.__setattr__(self, "addressing", "host")
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.kind in ("cpu", "host")
 
     @property
     def lanes(self) -> int:
-        """Elements in one vector: a cache line of floats, or a 16-byte access."""
-        return 16 if self.kind == "cpu" else 4
+        """Elements in one block: a cache line of floats, or 16 bytes for each thread."""
+        return {"gpu": 4, "triton": 4 * self.group_size}.get(self.kind, 16)
 
     @property
     def chunk(self) -> int:
         """Elements in one piece of work. Fixed, so that sums do not depend on the thread count."""
-        return 16384 if self.kind == "cpu" else 16 * self.group_size
+        return 16384 if self.on_cpu else 16 * self.group_size
 
     @property
     def tile_rows(self) -> int:
-        """Of a matrix product. On a GPU each work-item holds 16 of a tile's values."""
-        return 128 if self.kind == "cpu" else self.group_size // 4
+        """Of a matrix product. On a GPU each thread holds 16 of a tile's values."""
+        return 128 if self.on_cpu else 64 if self.kind == "triton" else self.group_size // 4
 
     @property
     def dynamic_chunks(self) -> int:
         """Chunks for work whose size only a step knows: the rows of a sparse gradient, a batch."""
-        return 64 if self.kind == "cpu" else 4 * self.group_size
+        return 64 if self.on_cpu else 4 * self.group_size
 
 
 def as_target(target: Target | str) -> Target:
     if isinstance(target, Target):
         return target
-    presets = {"cpu": Target("cpu"), "gpu": Target("gpu")}
-    if str(target).lower() not in presets:
-        raise GraphError(f"Unknown target {target!r}. {near_matches(target, presets)}")
-    return presets[target.lower()]
+    for kind in get_args(Kind):
+        if kind == str(target).lower():
+            return Target(kind)
+    raise GraphError(f"Unknown target {target!r}. {near_matches(target, get_args(Kind))}")

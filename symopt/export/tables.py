@@ -10,7 +10,8 @@ from symopt.codegen.printers.text import real, source_line, string
 from symopt.codegen.target import BUILD_OPTIONS, GROUPS_PER_UNIT, SLOT_SHIFT
 from symopt.export.manifest import dtype_name
 from symopt.export.plan import FORMAT, Entry, Plan
-from symopt.graph.coding import BLOCK, EIGHT_BIT, KNEE, TAPERS
+from symopt.graph.codecs import GROUP, TAPERS
+from symopt.graph.coding import EIGHT_BIT
 from symopt.graph.lengths import monomial
 from symopt.graph.tensor import Array
 
@@ -145,7 +146,8 @@ class _Printer:
         )
         limit, unit = entry.limit or (0, None)
         optional = {
-            "taper": entry.dtype == EIGHT_BIT and _braces(BLOCK, KNEE, *TAPERS[node.tensor.kind]),
+            "taper": entry.dtype == EIGHT_BIT
+            and _braces(GROUP, 5 << 23, *TAPERS[node.tensor.kind]),
             "limit": limit,
             "unit": unit and string(unit),
             "written": int(node in self.program.step.assignments),

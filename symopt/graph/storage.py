@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from symopt.errors import GraphError
-from symopt.graph.coding import BFLOAT16, BLOCK, EIGHT_BIT, FLOAT16, NARROW, block_rows
+from symopt.graph.codecs import GROUP
+from symopt.graph.coding import BFLOAT16, EIGHT_BIT, FLOAT16, NARROW, block_rows
 from symopt.graph.functions import equal, where
 from symopt.graph.node import FLOAT32, INT64, DType, Node, constant, derive
 from symopt.graph.ranks import shard_of
@@ -40,7 +41,7 @@ class Storage:
         if exact or math.prod(shape) < LEAST_NARROWED:
             return weight.precision
         # A block stays within a row, so short rows would spend more on scales than they save.
-        short = block_rows(shape)[1] < BLOCK or (self.sparse and weight.ndim == 1)
+        short = block_rows(shape)[1] < GROUP or (self.sparse and weight.ndim == 1)
         return EIGHT_BIT if self.state_dtype == "8bit" and not short else BFLOAT16
 
     def companion(self, weight: Node) -> tuple[str, DType] | None:

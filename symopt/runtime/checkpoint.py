@@ -26,7 +26,7 @@ from symopt.graph.node import Node
 from symopt.graph.tensor import Array, as_bytes
 from symopt.runtime.drafts import replace_file
 from symopt.runtime.store import Store
-from symopt.runtime.stored import Stored, coding_of
+from symopt.runtime.stored import Stored, coding_of, current_coding
 
 FORMAT_VERSION = 1
 
@@ -163,7 +163,7 @@ class Checkpoint:
         header, coding = self._header[name], self._tensors[name][1]
         if header["dtype"] != _DTYPE_NAMES[storage.name]:
             raise self.error(f"{name!r} has dtype {header['dtype']} there, and {storage} here")
-        if coding != coding_of(variable):
+        if current_coding(coding) != coding_of(variable):
             raise self.error(
                 f"{name!r} has the coding {coding!r} there, and {coding_of(variable)!r} here"
             )
@@ -188,7 +188,7 @@ class Checkpoint:
             for change in changes:
                 change()
             for name, variable in variables.items():
-                store.write(variable, self._view(name).array)
+                store.write(variable, self._view(name).converted(variable))
             runtime.originals = {}
 
         try:

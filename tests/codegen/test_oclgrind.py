@@ -63,8 +63,8 @@ for seed in range({6 * effort}):
 
 def test_a_planted_race_is_found(findings):
     script = """
-source = program.program_source
-program.program_source = lambda *a: "#define barrier(fence)\\n" + source(*a)
+source = program._PRINTERS["gpu"]
+program._PRINTERS["gpu"] = lambda *a: "#define barrier(fence)\\n" + source(*a)
 graph = so.Graph()
 step = so.Runtime(graph, "oclgrind").compile([], so.sum(graph.zeros(100)))
 step.execute()

@@ -8,12 +8,16 @@ import symopt as so
 from tests.codegen.examples import EXAMPLES, optimized
 
 GOLDEN = Path(__file__).with_name("golden")
+SUFFIXES = {"cpu": "cpu.cl", "gpu": "gpu.cl", "host": "c", "triton": "triton"}
 
 
-@pytest.mark.parametrize("target", ["cpu", "gpu"])
+@pytest.mark.parametrize("target", SUFFIXES)
 @pytest.mark.parametrize("name", ["adamw", "clipped_momentum", "row_wise_sparse"])
 def test_golden_kernels(request, name, target):
-    source, path = so.lower(*EXAMPLES[name](), target=target).source, GOLDEN / f"{name}.{target}.cl"
+    source, path = (
+        so.lower(*EXAMPLES[name](), target=target).source,
+        GOLDEN / f"{name}.{SUFFIXES[target]}",
+    )
     if request.config.getoption("--update-golden"):
         path.write_text(source)
     assert source == path.read_text(), "if the change is meant, run pytest with --update-golden"
@@ -33,7 +37,7 @@ def test_source_is_the_same_under_any_hash_seed(python):
     assert others == [first] * 2
 
 
-@pytest.mark.parametrize("target", ["cpu", "gpu"])
+@pytest.mark.parametrize("target", SUFFIXES)
 def test_source_holds_no_shape_count_or_hyperparameter(target):
     def source(shapes, lr):
         opt = so.chain(so.ClipByGlobalNorm(lr), so.AdamW(lr))

@@ -156,9 +156,9 @@ def test_a_runtime_refuses_settings_that_its_graph_cannot_follow(tmp_path):
 def test_a_newer_coding_is_refused(tmp_path, monkeypatch):
     run, _ = small(shapes=((64, 64), (2,)))
     with monkeypatch.context() as patch:
-        patch.setattr("symopt.runtime.stored.EIGHT_BIT_VERSION", 2)
+        patch.setattr("symopt.runtime.stored.EIGHT_BIT_VERSION", 3)
         run.save(tmp_path / "saved")
-    with pytest.raises(so.CheckpointError, match="coding '8bit/2/signed'"):
+    with pytest.raises(so.CheckpointError, match="coding '8bit/3/signed'"):
         run.load(tmp_path / "saved")
 
 

@@ -82,7 +82,7 @@ class Instruction(NamedTuple):
         return (self.attr,) if self.op in ("load", "lookup") else ()
 
 
-class Store(NamedTuple):
+class Write(NamedTuple):
     operand: int
     value: int
     conditions: tuple[int, ...]
@@ -97,7 +97,7 @@ class Body(NamedTuple):
 
     operands: tuple[Operand, ...]
     instructions: tuple[Instruction, ...]
-    stores: tuple[Store, ...]
+    stores: tuple[Write, ...]
     predicate: tuple[int, ...] = ()
     by_rows: bool = False
     indexed: int | None = None  # the keys operand whose rows are the only ones visited
@@ -140,7 +140,7 @@ def combine(node: Node, stage: int) -> tuple[Body, Binding]:
     """The pass that finishes a reduction. Its size is set once the chunks are counted."""
     operands = (Operand(node.dtype, Level.ELEMENT), Operand(node.dtype, Level.TENSOR))
     load = Instruction("load", (), 0, node.dtype, Level.ELEMENT)
-    store = Store(1, 0, (), Level.ELEMENT, node.reduction.op)
+    store = Write(1, 0, (), Level.ELEMENT, node.reduction.op)
     places = [Place("partials", node), Place("reduced", node)]
     return Body(operands, (load,), (store,)), Binding(stage, 0, places=places)
 
@@ -310,7 +310,7 @@ class _Extraction:
         self.binding.strides += [number for run in runs for number in run]
         return Operand(storage, level, len(runs))
 
-    def _store(self, result: Result) -> Store:
+    def _store(self, result: Result) -> Write:
         level = Level.ELEMENT if result.shape == self._pass.shape else Level.ROW
         value = self._index[result.value]
         conditions = [self._index[c] for c in result.conditions if c not in self._pass.predicate]
@@ -318,7 +318,7 @@ class _Extraction:
             total = result.total or self._term_of.get(result.node) or (result.node, None)
             operand = self._operand(Place("partials", *total))
             reduction = total[0].reduction.op
-            return Store(operand, value, tuple(conditions), level, reduction)
+            return Write(operand, value, tuple(conditions), level, reduction)
         place = Place(result.kind, result.node)
         for condition in tuple(conditions):
             if self._instructions[condition].level is Level.ELEMENT:
@@ -328,7 +328,7 @@ class _Extraction:
         operand = self._operand(place, result.shape)
         key = tuple(self._index[node] for node in result.key)
         stream = stream_of(result.node) if key else 0
-        return Store(operand, value, tuple(conditions), level, None, key, stream)
+        return Write(operand, value, tuple(conditions), level, None, key, stream)
 
 
 def _storage(place: Place) -> DType:

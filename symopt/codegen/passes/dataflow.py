@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from symopt.graph.coding import BLOCK, block_rows, is_blocked
+from symopt.graph.codecs import GROUP
+from symopt.graph.coding import block_rows, is_blocked
 from symopt.graph.lengths import is_batched
 from symopt.graph.node import TRANSPARENT, Node, Shape, Tier, row_shape
 from symopt.graph.tensor import weight_of
@@ -35,7 +36,7 @@ def keeps_blocks(shape: Shape, split: int) -> bool:
     if is_batched(*shape):
         return False
     width, stored_width = math.prod(shape[split:]), block_rows(shape)[1]
-    return width == stored_width or width % BLOCK == stored_width % BLOCK == 0
+    return width == stored_width or width % GROUP == stored_width % GROUP == 0
 
 
 def value_args(node: Node) -> tuple[Node, ...]:

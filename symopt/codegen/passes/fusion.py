@@ -19,7 +19,8 @@ from symopt.codegen.passes.dataflow import (
     value_args,
 )
 from symopt.errors import GraphError
-from symopt.graph.coding import BLOCK, block_rows, is_blocked
+from symopt.graph.codecs import GROUP
+from symopt.graph.coding import block_rows, is_blocked
 from symopt.graph.limits import MOST_KERNELS, MOST_OPERATIONS
 from symopt.graph.node import Node, Shape, Tier, is_flag, row_shape, unwrap
 from symopt.graph.step import Step
@@ -282,7 +283,7 @@ def _split(each: Pass) -> int | None:
                 )
             split = 1
     blocked = [n for n in (*each.nodes, *(r.node for r in each.results)) if is_blocked(n)]
-    if split is None and len(each.shape) > 1 and blocked and block_rows(each.shape)[1] % BLOCK:
+    if split is None and len(each.shape) > 1 and blocked and block_rows(each.shape)[1] % GROUP:
         split = 1
     if split is None and len(each.shape) > 1 and not blocked:
         narrow = {node.shape for node in each.nodes if node.op in LOADED} - {each.shape}

@@ -21,7 +21,8 @@ static float from_float16(unsigned code) {
 
 /* A code counts steps below its block's power of two, in the bits of a float. */
 static float from_8bit(const symopt_taper *taper, int code, int scale) {
-  const int size = code & taper->largest, is_signed = taper->largest < 255;
+  const int is_signed = taper->largest < 128, size = is_signed ? code & 127 : code;
+  if (size > taper->largest) return INFINITY;
   const int64_t steps = (int64_t)(taper->largest - size) << taper->shift;
   const int64_t far = (steps - taper->knee) * (1 << taper->coarser) + taper->knee;
   const int64_t bits = ((int64_t)scale << 23) - (steps > far ? steps : far);

@@ -5,24 +5,22 @@
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define NATIVE
 #define CONVERT(x, type) __builtin_convertvector(x, type)
-#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address))
+#define PREFETCH(p, bytes) __builtin_prefetch((const void *)((size_t)(p) + (bytes)))
 #else
 #define CONVERT(x, type) convert_##type(x)
-#define PREFETCH(address) prefetch((__global const char *)(size_t)(address), 1)
+#define PREFETCH(p, bytes) prefetch((__global const char *)(p) + (bytes), 1)
+#endif
+#ifdef __AVX512F__
+#define REGISTER_BYTES 2048
+#else
+#define REGISTER_BYTES 512
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
-
-/* Visits elements [begin, end) as vectors at i, each holding n of them: first WHOLE vectors, then
-   the rest lane by lane. The outer loop unrolls, so n is a constant where it matters. */
-#define WHOLE 32
-#define SWEEP(begin, end, lanes, step, aligned) \
-  UNROLL \
-  for (long rest = 0, i = (begin); rest < 2; ++rest) \
-    for (int n; n = rest ? MIN((end) - i, lanes) : WHOLE, \
-                rest ? i < (end) : (aligned) && i + (lanes) <= (end); i += (step))
+#define INFINITE INFINITY
+#define NOT_A_NUMBER NAN
 
 /* A table entry is (the number of a buffer argument << 48) + a signed offset in bytes. */
 #define BUFFER_PARAMETERS \
@@ -32,42 +30,23 @@
   , __global char *b12, __global char *b13, __global char *b14, __global char *b15 \
   , __global char *b16, __global char *b17, __global char *b18, __global char *b19 \
   , __global char *b20, __global char *b21, __global char *b22, __global char *b23
-#define BUFFERS \
-  , b0, b1, b2, b3, b4, b5, b6, b7, b8, b9, b10, b11, b12, b13, b14, b15 \
-  , b16, b17, b18, b19, b20, b21, b22, b23
-#define SLOT(entry) (((entry) + (1ul << 47)) >> 48)
-#define OFFSET(entry) ((long)((entry) - (SLOT(entry) << 48)))
-#define ADDRESS(entry) (buffer(SLOT(entry) BUFFERS) + OFFSET(entry))
+#define FIND_BUFFERS __global char *buffers[24]; \
+   buffers[0] = b0; buffers[1] = b1; buffers[2] = b2; buffers[3] = b3; \
+   buffers[4] = b4; buffers[5] = b5; buffers[6] = b6; buffers[7] = b7; \
+   buffers[8] = b8; buffers[9] = b9; buffers[10] = b10; buffers[11] = b11; \
+   buffers[12] = b12; buffers[13] = b13; buffers[14] = b14; buffers[15] = b15; \
+   buffers[16] = b16; buffers[17] = b17; buffers[18] = b18; buffers[19] = b19; \
+   buffers[20] = b20; buffers[21] = b21; buffers[22] = b22; buffers[23] = b23;
+#define SLOT(entry) (((entry) + (1l << 47)) >> 48)
+#define ADDRESS(entry) (buffers[SLOT(entry)] + ((entry) - (SLOT(entry) << 48)))
 
-INLINE __global char *buffer(int slot BUFFER_PARAMETERS) {
-  switch (slot) {
-   case 1: return b1; case 2: return b2; case 3: return b3; case 4: return b4;
-   case 5: return b5; case 6: return b6; case 7: return b7; case 8: return b8;
-   case 9: return b9; case 10: return b10; case 11: return b11; case 12: return b12;
-   case 13: return b13; case 14: return b14; case 15: return b15; case 16: return b16;
-   case 17: return b17; case 18: return b18; case 19: return b19; case 20: return b20;
-   case 21: return b21; case 22: return b22; case 23: return b23;
-  }
-  return b0;
-}
-
+INLINE float16 load_float16(__global const float *p) {
 #ifdef NATIVE
-typedef float16 __attribute__((aligned(1))) unaligned_float16;
-#define LOAD_float16(p) (*(__global const unaligned_float16 *)(p))
-#define STORE_float16(p, x) (*(__global unaligned_float16 *)(p) = (x))
+  typedef float16 __attribute__((aligned(1))) unaligned;
+  return CONVERT(*(__global const unaligned *)p, float16);
 #else
-#define LOAD_float16(p) vload16(0, p)
-#define STORE_float16(p, x) vstore16(x, 0, p)
+  return CONVERT(vload16(0, p), float16);
 #endif
-
-INLINE float16 load_float16(__global const float *p, int n) {
-  if (n == WHOLE) return LOAD_float16(p);
-#if defined(NATIVE) && defined(__AVX512F__)
-  if (n != WHOLE) return __builtin_ia32_loadups512_mask((float *)(size_t)p, (float16)0, (1 << MAX(n, 0)) - 1);
-#endif
-  float16 x = 0;
-  UNROLL for (int k = 0; k < 16; ++k) if (k < n) ((float *)&x)[k] = p[k];
-  return x;
 }
 
 INLINE float16 sqrt_float16(float16 x) {
@@ -79,19 +58,37 @@ INLINE float16 sqrt_float16(float16 x) {
 #endif
 }
 
-INLINE void store_float16(__global float *p, int n, float16 x) {
-#if defined(NATIVE) && defined(__AVX512F__)
-  if (n != WHOLE) return __builtin_ia32_storeups512_mask((float *)(size_t)p, x, (1 << MAX(n, 0)) - 1);
+INLINE void store_float16(__global float *p, float16 x) {
+#ifdef NATIVE
+  typedef float16 __attribute__((aligned(1))) unaligned;
+  *(__global unaligned *)p = CONVERT(x, float16);
+#else
+  vstore16(CONVERT(x, float16), 0, p);
 #endif
-  if (n == WHOLE) STORE_float16(p, x);
-  else UNROLL for (int k = 0; k < 16; ++k) if (k < n) p[k] = ((float *)&x)[k];
+}
+
+INLINE float16 load_part_float16(__global const float *p, int n) {
+#if defined(NATIVE) && defined(__AVX512F__)
+  return __builtin_ia32_loadups512_mask((float *)(size_t)p, (float16)0, (1 << n) - 1);
+#endif
+  float16 x = 0;
+  UNROLL for (int k = 0; k < 16; ++k) if (k < n) ((float *)&x)[k] = p[k];
+  return CONVERT(x, float16);
+}
+
+INLINE void store_part_float16(__global float *p, int n, float16 x) {
+#if defined(NATIVE) && defined(__AVX512F__)
+  return __builtin_ia32_storeups512_mask((float *)(size_t)p, x, (1 << n) - 1);
+#endif
+  const float16 stored = CONVERT(x, float16);
+  UNROLL for (int k = 0; k < 16; ++k) if (k < n) p[k] = ((float *)&stored)[k];
 }
 
 typedef struct {
-  ulong weight_at;
-  ulong exp_avg_at;
-  ulong grad_at;
-  ulong exp_avg_sq_at;
+  long weight_at;
+  long exp_avg_at;
+  long grad_at;
+  long exp_avg_sq_at;
   long first_chunk;
   long size;
   long chunk;
@@ -110,64 +107,84 @@ typedef struct {
   float h_eps;
 } update_0_scalars;
 
-INLINE void update_0_chunk(
-    __global const update_0_tensor *tensor, __global const update_0_scalars *scalars,
-    long chunk BUFFER_PARAMETERS) {
-  __global float *weight_at = (__global float *)ADDRESS(tensor->weight_at);
-  __global float *exp_avg_at = (__global float *)ADDRESS(tensor->exp_avg_at);
-  __global const float *grad_at = (__global const float *)ADDRESS(tensor->grad_at);
-  __global float *exp_avg_sq_at = (__global float *)ADDRESS(tensor->exp_avg_sq_at);
-  const int present_0 = scalars->h_present;
-  const float shrink_2 = scalars->h_shrink;
-  const float step_size_4 = scalars->h_step_size;
-  const float beta1_5 = scalars->h_beta1;
-  const float v_8 = scalars->h_value;
-  const float beta2_13 = scalars->h_beta2;
-  const float v_16 = scalars->h_value2;
-  const float root_correction_21 = scalars->h_root_correction;
-  const float eps_23 = scalars->h_eps;
-  const long begin = chunk * tensor->chunk;
-  const long end = present_0 ? MIN(begin + tensor->chunk, tensor->size) : begin;
-  SWEEP(begin, end, 16, 16, 1) {
-    PREFETCH((size_t)(weight_at + i) + 1024);
-    PREFETCH((size_t)(exp_avg_at + i) + 1024);
-    PREFETCH((size_t)(grad_at + i) + 1024);
-    PREFETCH((size_t)(exp_avg_sq_at + i) + 1024);
-    const float16 weight_1 = load_float16(weight_at + i, n);
-    const float16 exp_avg_6 = load_float16(exp_avg_at + i, n);
-    const float16 grad_9 = load_float16(grad_at + i, n);
-    const float16 exp_avg_sq_14 = load_float16(exp_avg_sq_at + i, n);
-    const float16 v_11 = (beta1_5 * exp_avg_6) + (v_8 * grad_9);
-    const float16 v_19 = (beta2_13 * exp_avg_sq_14) + ((v_16 * grad_9) * grad_9);
-    const float16 v_24 = (sqrt_float16(v_19) * root_correction_21) + eps_23;
-    const float16 v_26 = (weight_1 * shrink_2) - ((step_size_4 * v_11) / v_24);
-    store_float16(weight_at + i, n, v_26);
-    store_float16(exp_avg_at + i, n, v_11);
-    store_float16(exp_avg_sq_at + i, n, v_19);
-  }
-}
-
+__attribute__((reqd_work_group_size(1, 1, 1)))
 __kernel void update_0(
-    ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
-  const long workers = get_global_size(0);
+    long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
+  FIND_BUFFERS
   __global const update_0_tensor *tensors = (__global const update_0_tensor *)ADDRESS(tensors_at);
   __global const update_0_scalars *scalars = (__global const update_0_scalars *)ADDRESS(scalars_at);
-  const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
-  volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
-  const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
-  long task;
-  while ((task = atomic_inc(tickets)) < tasks) {
-    long chunk = first_chunk + task * grain;
+  const long grain = MIN((tensors[last].first_chunk - tensors[first].first_chunk) / ((long)get_num_groups(0) * 32) + 1, 32);
+  const long tickets = (tensors[last].first_chunk - tensors[first].first_chunk + (grain - 1)) / grain;
+  long ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
+  while (ticket < tickets) {
+    const long start = tensors[first].first_chunk + ticket * grain;
     int t = first;
-    for (int above = last; above - t > 1;) {
+    int above = last;
+    while (1 < above - t) {
       const int middle = t + (above - t) / 2;
-      if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
+      const int is_later = tensors[middle].first_chunk <= start;
+      t = is_later ? middle : t;
+      above = is_later ? above : middle;
     }
-    for (const long stop = MIN(chunk + grain, last_chunk); chunk < stop; ++chunk) {
-      t += chunk == tensors[t + 1].first_chunk;
-      update_0_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk BUFFERS);
+    for (long task = start; task < MIN(start + grain, tensors[last].first_chunk); ++task) {
+      t = t + (task == tensors[t + 1].first_chunk ? 1 : 0);
+      const long chunk = task - tensors[t].first_chunk;
+      __global float *weight_at = (__global float *)ADDRESS(tensors[t].weight_at);
+      __global float *exp_avg_at = (__global float *)ADDRESS(tensors[t].exp_avg_at);
+      __global const float *grad_at = (__global const float *)ADDRESS(tensors[t].grad_at);
+      __global float *exp_avg_sq_at = (__global float *)ADDRESS(tensors[t].exp_avg_sq_at);
+      const int present_0 = scalars[t].h_present != 0;
+      const float shrink_2 = scalars[t].h_shrink;
+      const float step_size_4 = scalars[t].h_step_size;
+      const float beta1_5 = scalars[t].h_beta1;
+      const float v_8 = scalars[t].h_value;
+      const float beta2_13 = scalars[t].h_beta2;
+      const float v_16 = scalars[t].h_value2;
+      const float root_correction_21 = scalars[t].h_root_correction;
+      const float eps_23 = scalars[t].h_eps;
+      const long begin = chunk * tensors[t].chunk;
+      const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
+      long i = begin;
+      while (i + 16 <= end) {
+        PREFETCH(weight_at + i, 1024);
+        PREFETCH(exp_avg_at + i, 1024);
+        PREFETCH(grad_at + i, 1024);
+        PREFETCH(exp_avg_sq_at + i, 1024);
+        const float16 weight_1 = load_float16(weight_at + i);
+        const float16 exp_avg_6 = load_float16(exp_avg_at + i);
+        const float16 grad_9 = load_float16(grad_at + i);
+        const float16 exp_avg_sq_14 = load_float16(exp_avg_sq_at + i);
+        const float16 v_11 = beta1_5 * exp_avg_6 + v_8 * grad_9;
+        const float16 v_19 = beta2_13 * exp_avg_sq_14 + v_16 * grad_9 * grad_9;
+        const float16 v_25 = step_size_4 * v_11 / (sqrt_float16(v_19) * root_correction_21 + eps_23);
+        const float16 v_26 = weight_1 * shrink_2 - v_25;
+        store_float16(weight_at + i, v_26);
+        store_float16(exp_avg_at + i, v_11);
+        store_float16(exp_avg_sq_at + i, v_19);
+        i = i + 16;
+      }
+      if (i < end) {
+        const int n = (int)MAX(MIN(end - i, 16), 0);
+        PREFETCH(weight_at + i, 1024);
+        PREFETCH(exp_avg_at + i, 1024);
+        PREFETCH(grad_at + i, 1024);
+        PREFETCH(exp_avg_sq_at + i, 1024);
+        const float16 weight_1 = load_part_float16(weight_at + i, n);
+        const float16 exp_avg_6 = load_part_float16(exp_avg_at + i, n);
+        const float16 grad_9 = load_part_float16(grad_at + i, n);
+        const float16 exp_avg_sq_14 = load_part_float16(exp_avg_sq_at + i, n);
+        const float16 v_11 = beta1_5 * exp_avg_6 + v_8 * grad_9;
+        const float16 v_19 = beta2_13 * exp_avg_sq_14 + v_16 * grad_9 * grad_9;
+        const float16 v_25 = step_size_4 * v_11 / (sqrt_float16(v_19) * root_correction_21 + eps_23);
+        const float16 v_26 = weight_1 * shrink_2 - v_25;
+        store_part_float16(weight_at + i, n, v_26);
+        store_part_float16(exp_avg_at + i, n, v_11);
+        store_part_float16(exp_avg_sq_at + i, n, v_19);
+      }
     }
+    ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
   }
-  if (task == tasks + workers - 1) atomic_xchg(tickets, 0);  /* the last draw of this launch */
+  if (ticket == tickets + (long)get_num_groups(0) - 1) {
+    atomic_xchg((volatile __global uint *)ADDRESS(tickets_at), 0);
+  }
 }

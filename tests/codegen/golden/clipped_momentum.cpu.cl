@@ -6,24 +6,22 @@
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define NATIVE
 #define CONVERT(x, type) __builtin_convertvector(x, type)
-#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address))
+#define PREFETCH(p, bytes) __builtin_prefetch((const void *)((size_t)(p) + (bytes)))
 #else
 #define CONVERT(x, type) convert_##type(x)
-#define PREFETCH(address) prefetch((__global const char *)(size_t)(address), 1)
+#define PREFETCH(p, bytes) prefetch((__global const char *)(p) + (bytes), 1)
+#endif
+#ifdef __AVX512F__
+#define REGISTER_BYTES 2048
+#else
+#define REGISTER_BYTES 512
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
-
-/* Visits elements [begin, end) as vectors at i, each holding n of them: first WHOLE vectors, then
-   the rest lane by lane. The outer loop unrolls, so n is a constant where it matters. */
-#define WHOLE 32
-#define SWEEP(begin, end, lanes, step, aligned) \
-  UNROLL \
-  for (long rest = 0, i = (begin); rest < 2; ++rest) \
-    for (int n; n = rest ? MIN((end) - i, lanes) : WHOLE, \
-                rest ? i < (end) : (aligned) && i + (lanes) <= (end); i += (step))
+#define INFINITE INFINITY
+#define NOT_A_NUMBER NAN
 
 /* A table entry is (the number of a buffer argument << 48) + a signed offset in bytes. */
 #define BUFFER_PARAMETERS \
@@ -33,68 +31,54 @@
   , __global char *b12, __global char *b13, __global char *b14, __global char *b15 \
   , __global char *b16, __global char *b17, __global char *b18, __global char *b19 \
   , __global char *b20, __global char *b21, __global char *b22, __global char *b23
-#define BUFFERS \
-  , b0, b1, b2, b3, b4, b5, b6, b7, b8, b9, b10, b11, b12, b13, b14, b15 \
-  , b16, b17, b18, b19, b20, b21, b22, b23
-#define SLOT(entry) (((entry) + (1ul << 47)) >> 48)
-#define OFFSET(entry) ((long)((entry) - (SLOT(entry) << 48)))
-#define ADDRESS(entry) (buffer(SLOT(entry) BUFFERS) + OFFSET(entry))
+#define FIND_BUFFERS __global char *buffers[24]; \
+   buffers[0] = b0; buffers[1] = b1; buffers[2] = b2; buffers[3] = b3; \
+   buffers[4] = b4; buffers[5] = b5; buffers[6] = b6; buffers[7] = b7; \
+   buffers[8] = b8; buffers[9] = b9; buffers[10] = b10; buffers[11] = b11; \
+   buffers[12] = b12; buffers[13] = b13; buffers[14] = b14; buffers[15] = b15; \
+   buffers[16] = b16; buffers[17] = b17; buffers[18] = b18; buffers[19] = b19; \
+   buffers[20] = b20; buffers[21] = b21; buffers[22] = b22; buffers[23] = b23;
+#define SLOT(entry) (((entry) + (1l << 47)) >> 48)
+#define ADDRESS(entry) (buffers[SLOT(entry)] + ((entry) - (SLOT(entry) << 48)))
 
-INLINE __global char *buffer(int slot BUFFER_PARAMETERS) {
-  switch (slot) {
-   case 1: return b1; case 2: return b2; case 3: return b3; case 4: return b4;
-   case 5: return b5; case 6: return b6; case 7: return b7; case 8: return b8;
-   case 9: return b9; case 10: return b10; case 11: return b11; case 12: return b12;
-   case 13: return b13; case 14: return b14; case 15: return b15; case 16: return b16;
-   case 17: return b17; case 18: return b18; case 19: return b19; case 20: return b20;
-   case 21: return b21; case 22: return b22; case 23: return b23;
-  }
-  return b0;
+INLINE double16 load_double16(__global const double *p) {
+#ifdef NATIVE
+  typedef double16 __attribute__((aligned(1))) unaligned;
+  return CONVERT(*(__global const unaligned *)p, double16);
+#else
+  return CONVERT(vload16(0, p), double16);
+#endif
 }
 
-#ifdef NATIVE
-typedef double16 __attribute__((aligned(1))) unaligned_double16;
-#define LOAD_double16(p) (*(__global const unaligned_double16 *)(p))
-#define STORE_double16(p, x) (*(__global unaligned_double16 *)(p) = (x))
-#else
-#define LOAD_double16(p) vload16(0, p)
-#define STORE_double16(p, x) vstore16(x, 0, p)
-#endif
-
-INLINE double16 load_double16(__global const double *p, int n) {
-  if (n == WHOLE) return LOAD_double16(p);
+INLINE double16 load_part_double16(__global const double *p, int n) {
   double16 x = 0;
   UNROLL for (int k = 0; k < 16; ++k) if (k < n) ((double *)&x)[k] = p[k];
-  return x;
+  return CONVERT(x, double16);
 }
-INLINE double16 add_double16(double16 a, double16 b) { return a + b; }
-#define LANES16 (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
-INLINE double8 add_double8(double8 a, double8 b) { return a + b; }
-INLINE double4 add_double4(double4 a, double4 b) { return a + b; }
-INLINE double2 add_double2(double2 a, double2 b) { return a + b; }
-INLINE double add_double(double a, double b) { return a + b; }
-INLINE double add_of_double2(double2 x) { return add_double(x.lo, x.hi); }
-INLINE double add_of_double4(double4 x) { return add_of_double2(add_double2(x.lo, x.hi)); }
-INLINE double add_of_double8(double8 x) { return add_of_double4(add_double4(x.lo, x.hi)); }
-INLINE double add_of_double16(double16 x) { return add_of_double8(add_double8(x.lo, x.hi)); }
 
-INLINE double sqrt_double(double x) {
+INLINE double16 select_double16(long16 mask, double16 a, double16 b) { return mask ? a : b; }
+
+INLINE double16 evens_double16(double16 a, double16 b) { return (double16)(a.even, b.even); }
+
+INLINE double16 odds_double16(double16 a, double16 b) { return (double16)(a.odd, b.odd); }
+
+INLINE void store_double16(__global double *p, double16 x) {
 #ifdef NATIVE
-  UNROLL for (int k = 0; k < 1; ++k) ((double *)&x)[k] = __builtin_sqrt(((double *)&x)[k]);
-  return x;
+  typedef double16 __attribute__((aligned(1))) unaligned;
+  *(__global unaligned *)p = CONVERT(x, double16);
 #else
-  return sqrt(x);
+  vstore16(CONVERT(x, double16), 0, p);
 #endif
 }
 
-INLINE void store_double16(__global double *p, int n, double16 x) {
-  if (n == WHOLE) STORE_double16(p, x);
-  else UNROLL for (int k = 0; k < 16; ++k) if (k < n) p[k] = ((double *)&x)[k];
+INLINE void store_part_double16(__global double *p, int n, double16 x) {
+  const double16 stored = CONVERT(x, double16);
+  UNROLL for (int k = 0; k < 16; ++k) if (k < n) p[k] = ((double *)&stored)[k];
 }
 
 typedef struct {
-  ulong grad_at;
-  ulong partials_at;
+  long grad_at;
+  long partials_at;
   long first_chunk;
   long size;
   long chunk;
@@ -104,53 +88,67 @@ typedef struct {
   int h_present;
 } reduce_0_scalars;
 
-INLINE void reduce_0_chunk(
-    __global const reduce_0_tensor *tensor, __global const reduce_0_scalars *scalars,
-    long chunk BUFFER_PARAMETERS) {
-  __global const double *grad_at = (__global const double *)ADDRESS(tensor->grad_at);
-  __global double *partials_at = (__global double *)ADDRESS(tensor->partials_at);
-  const int present_0 = scalars->h_present;
-  double16 part0 = 0.0;
-  const long begin = chunk * tensor->chunk;
-  const long end = present_0 ? MIN(begin + tensor->chunk, tensor->size) : begin;
-  SWEEP(begin, end, 16, 16, 1) {
-    PREFETCH((size_t)(grad_at + i) + 1024);
-    const double16 grad_1 = load_double16(grad_at + i, n);
-    const double16 v_2 = grad_1 * grad_1;
-    part0 = CONVERT((LANES16 < n), long16) ? add_double16(part0, v_2) : part0;
-  }
-  const double part0_total = add_of_double16(part0);
-  partials_at[chunk] = part0_total;
-}
-
+__attribute__((reqd_work_group_size(1, 1, 1)))
 __kernel void reduce_0(
-    ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
-  const long workers = get_global_size(0);
+    long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
+  FIND_BUFFERS
   __global const reduce_0_tensor *tensors = (__global const reduce_0_tensor *)ADDRESS(tensors_at);
   __global const reduce_0_scalars *scalars = (__global const reduce_0_scalars *)ADDRESS(scalars_at);
-  const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
-  volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
-  const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
-  long task;
-  while ((task = atomic_inc(tickets)) < tasks) {
-    long chunk = first_chunk + task * grain;
+  const long grain = MIN((tensors[last].first_chunk - tensors[first].first_chunk) / ((long)get_num_groups(0) * 32) + 1, 32);
+  const long tickets = (tensors[last].first_chunk - tensors[first].first_chunk + (grain - 1)) / grain;
+  long ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
+  while (ticket < tickets) {
+    const long start = tensors[first].first_chunk + ticket * grain;
     int t = first;
-    for (int above = last; above - t > 1;) {
+    int above = last;
+    while (1 < above - t) {
       const int middle = t + (above - t) / 2;
-      if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
+      const int is_later = tensors[middle].first_chunk <= start;
+      t = is_later ? middle : t;
+      above = is_later ? above : middle;
     }
-    for (const long stop = MIN(chunk + grain, last_chunk); chunk < stop; ++chunk) {
-      t += chunk == tensors[t + 1].first_chunk;
-      reduce_0_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk BUFFERS);
+    for (long task = start; task < MIN(start + grain, tensors[last].first_chunk); ++task) {
+      t = t + (task == tensors[t + 1].first_chunk ? 1 : 0);
+      const long chunk = task - tensors[t].first_chunk;
+      __global const double *grad_at = (__global const double *)ADDRESS(tensors[t].grad_at);
+      __global double *partials_at = (__global double *)ADDRESS(tensors[t].partials_at);
+      const int present_0 = scalars[t].h_present != 0;
+      double16 part0 = (double16)(0.0);
+      const long begin = chunk * tensors[t].chunk;
+      const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
+      long i = begin;
+      while (i + 16 <= end) {
+        PREFETCH(grad_at + i, 1024);
+        const double16 grad_1 = load_double16(grad_at + i);
+        const double16 v_2 = grad_1 * grad_1;
+        part0 = part0 + v_2;
+        i = i + 16;
+      }
+      if (i < end) {
+        const int n = (int)MAX(MIN(end - i, 16), 0);
+        PREFETCH(grad_at + i, 1024);
+        const double16 grad_1 = load_part_double16(grad_at + i, n);
+        const double16 v_2 = grad_1 * grad_1;
+        part0 = select_double16(CONVERT((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) < n, long16), part0 + v_2, part0);
+      }
+      UNROLL for (long halving = 0; halving < 4; ++halving) {
+        if (1 < (16 >> halving)) {
+          part0 = evens_double16(part0, part0) + odds_double16(part0, part0);
+        }
+      }
+      const double part0_total = part0.s0;
+      partials_at[chunk] = part0_total;
     }
+    ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
   }
-  if (task == tasks + workers - 1) atomic_xchg(tickets, 0);  /* the last draw of this launch */
+  if (ticket == tickets + (long)get_num_groups(0) - 1) {
+    atomic_xchg((volatile __global uint *)ADDRESS(tickets_at), 0);
+  }
 }
 
 typedef struct {
-  ulong partials_at;
-  ulong reduced_at;
+  long partials_at;
+  long reduced_at;
   long first_chunk;
   long size;
   long chunk;
@@ -160,53 +158,66 @@ typedef struct {
   int unused;
 } combine_1_scalars;
 
-INLINE void combine_1_chunk(
-    __global const combine_1_tensor *tensor, __global const combine_1_scalars *scalars,
-    long chunk BUFFER_PARAMETERS) {
-  __global const double *partials_at = (__global const double *)ADDRESS(tensor->partials_at);
-  __global double *reduced_at = (__global double *)ADDRESS(tensor->reduced_at);
-  double16 part0 = 0.0;
-  const long begin = chunk * tensor->chunk;
-  const long end = MIN(begin + tensor->chunk, tensor->size);
-  SWEEP(begin, end, 16, 16, 1) {
-    PREFETCH((size_t)(partials_at + i) + 1024);
-    const double16 v_0 = load_double16(partials_at + i, n);
-    part0 = CONVERT((LANES16 < n), long16) ? add_double16(part0, v_0) : part0;
-  }
-  const double part0_total = add_of_double16(part0);
-  reduced_at[chunk] = part0_total;
-}
-
+__attribute__((reqd_work_group_size(1, 1, 1)))
 __kernel void combine_1(
-    ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
-  const long workers = get_global_size(0);
+    long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
+  FIND_BUFFERS
   __global const combine_1_tensor *tensors = (__global const combine_1_tensor *)ADDRESS(tensors_at);
   __global const combine_1_scalars *scalars = (__global const combine_1_scalars *)ADDRESS(scalars_at);
-  const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
-  volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
-  const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
-  long task;
-  while ((task = atomic_inc(tickets)) < tasks) {
-    long chunk = first_chunk + task * grain;
+  const long grain = MIN((tensors[last].first_chunk - tensors[first].first_chunk) / ((long)get_num_groups(0) * 32) + 1, 32);
+  const long tickets = (tensors[last].first_chunk - tensors[first].first_chunk + (grain - 1)) / grain;
+  long ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
+  while (ticket < tickets) {
+    const long start = tensors[first].first_chunk + ticket * grain;
     int t = first;
-    for (int above = last; above - t > 1;) {
+    int above = last;
+    while (1 < above - t) {
       const int middle = t + (above - t) / 2;
-      if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
+      const int is_later = tensors[middle].first_chunk <= start;
+      t = is_later ? middle : t;
+      above = is_later ? above : middle;
     }
-    for (const long stop = MIN(chunk + grain, last_chunk); chunk < stop; ++chunk) {
-      t += chunk == tensors[t + 1].first_chunk;
-      combine_1_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk BUFFERS);
+    for (long task = start; task < MIN(start + grain, tensors[last].first_chunk); ++task) {
+      t = t + (task == tensors[t + 1].first_chunk ? 1 : 0);
+      const long chunk = task - tensors[t].first_chunk;
+      __global const double *partials_at = (__global const double *)ADDRESS(tensors[t].partials_at);
+      __global double *reduced_at = (__global double *)ADDRESS(tensors[t].reduced_at);
+      double16 part0 = (double16)(0.0);
+      const long begin = chunk * tensors[t].chunk;
+      const long end = MIN(begin + tensors[t].chunk, tensors[t].size);
+      long i = begin;
+      while (i + 16 <= end) {
+        PREFETCH(partials_at + i, 1024);
+        const double16 v_0 = load_double16(partials_at + i);
+        part0 = part0 + v_0;
+        i = i + 16;
+      }
+      if (i < end) {
+        const int n = (int)MAX(MIN(end - i, 16), 0);
+        PREFETCH(partials_at + i, 1024);
+        const double16 v_0 = load_part_double16(partials_at + i, n);
+        part0 = select_double16(CONVERT((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) < n, long16), part0 + v_0, part0);
+      }
+      UNROLL for (long halving = 0; halving < 4; ++halving) {
+        if (1 < (16 >> halving)) {
+          part0 = evens_double16(part0, part0) + odds_double16(part0, part0);
+        }
+      }
+      const double part0_total = part0.s0;
+      reduced_at[chunk] = part0_total;
     }
+    ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
   }
-  if (task == tasks + workers - 1) atomic_xchg(tickets, 0);  /* the last draw of this launch */
+  if (ticket == tickets + (long)get_num_groups(0) - 1) {
+    atomic_xchg((volatile __global uint *)ADDRESS(tickets_at), 0);
+  }
 }
 
 typedef struct {
-  ulong weight_at;
-  ulong momentum_buffer_at;
-  ulong grad_at;
-  ulong reduced_at;
+  long weight_at;
+  long momentum_buffer_at;
+  long grad_at;
+  long reduced_at;
   long first_chunk;
   long size;
   long chunk;
@@ -224,65 +235,83 @@ typedef struct {
   int h_value;
 } update_2_scalars;
 
-INLINE void update_2_chunk(
-    __global const update_2_tensor *tensor, __global const update_2_scalars *scalars,
-    long chunk BUFFER_PARAMETERS) {
-  __global double *weight_at = (__global double *)ADDRESS(tensor->weight_at);
-  __global double *momentum_buffer_at = (__global double *)ADDRESS(tensor->momentum_buffer_at);
-  __global const double *grad_at = (__global const double *)ADDRESS(tensor->grad_at);
-  __global const double *reduced_at = (__global const double *)ADDRESS(tensor->reduced_at);
-  const int present_0 = scalars->h_present;
-  const double lr_2 = scalars->h_lr;
-  const double momentum_3 = scalars->h_momentum;
-  const double gain_6 = scalars->h_gain;
-  const int v_7 = scalars->h_value;
-  const double max_norm_9 = scalars->h_max_norm;
-  const double v_10 = reduced_at[0];
-  const double grad_norm_11 = sqrt_double(v_10);
-  const double eps_12 = scalars->h_eps;
-  const double v_14 = max_norm_9 / (grad_norm_11 + eps_12);
-  const double clip_scale_16 = ((v_14 < 1.0) | (v_14 != v_14)) ? v_14 : 1.0;
-  const double weight_decay_18 = scalars->h_weight_decay;
-  const long begin = chunk * tensor->chunk;
-  const long end = present_0 ? MIN(begin + tensor->chunk, tensor->size) : begin;
-  SWEEP(begin, end, 16, 16, 1) {
-    PREFETCH((size_t)(weight_at + i) + 1024);
-    PREFETCH((size_t)(momentum_buffer_at + i) + 1024);
-    PREFETCH((size_t)(grad_at + i) + 1024);
-    const double16 weight_1 = load_double16(weight_at + i, n);
-    const double16 momentum_buffer_4 = load_double16(momentum_buffer_at + i, n);
-    const double16 grad_8 = load_double16(grad_at + i, n);
-    const double16 clipped_17 = grad_8 * clip_scale_16;
-    const double16 v_20 = clipped_17 + (weight_decay_18 * weight_1);
-    const double16 decayed_21 = v_7 ? v_20 : clipped_17;
-    const double16 v_23 = (momentum_3 * momentum_buffer_4) + (gain_6 * decayed_21);
-    const double16 v_25 = weight_1 - (lr_2 * v_23);
-    store_double16(weight_at + i, n, v_25);
-    store_double16(momentum_buffer_at + i, n, v_23);
-  }
-}
-
+__attribute__((reqd_work_group_size(1, 1, 1)))
 __kernel void update_2(
-    ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
-  const long workers = get_global_size(0);
+    long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
+  FIND_BUFFERS
   __global const update_2_tensor *tensors = (__global const update_2_tensor *)ADDRESS(tensors_at);
   __global const update_2_scalars *scalars = (__global const update_2_scalars *)ADDRESS(scalars_at);
-  const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
-  volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
-  const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
-  long task;
-  while ((task = atomic_inc(tickets)) < tasks) {
-    long chunk = first_chunk + task * grain;
+  const long grain = MIN((tensors[last].first_chunk - tensors[first].first_chunk) / ((long)get_num_groups(0) * 32) + 1, 32);
+  const long tickets = (tensors[last].first_chunk - tensors[first].first_chunk + (grain - 1)) / grain;
+  long ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
+  while (ticket < tickets) {
+    const long start = tensors[first].first_chunk + ticket * grain;
     int t = first;
-    for (int above = last; above - t > 1;) {
+    int above = last;
+    while (1 < above - t) {
       const int middle = t + (above - t) / 2;
-      if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
+      const int is_later = tensors[middle].first_chunk <= start;
+      t = is_later ? middle : t;
+      above = is_later ? above : middle;
     }
-    for (const long stop = MIN(chunk + grain, last_chunk); chunk < stop; ++chunk) {
-      t += chunk == tensors[t + 1].first_chunk;
-      update_2_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk BUFFERS);
+    for (long task = start; task < MIN(start + grain, tensors[last].first_chunk); ++task) {
+      t = t + (task == tensors[t + 1].first_chunk ? 1 : 0);
+      const long chunk = task - tensors[t].first_chunk;
+      __global double *weight_at = (__global double *)ADDRESS(tensors[t].weight_at);
+      __global double *momentum_buffer_at = (__global double *)ADDRESS(tensors[t].momentum_buffer_at);
+      __global const double *grad_at = (__global const double *)ADDRESS(tensors[t].grad_at);
+      __global const double *reduced_at = (__global const double *)ADDRESS(tensors[t].reduced_at);
+      const int present_0 = scalars[t].h_present != 0;
+      const double lr_2 = scalars[t].h_lr;
+      const double momentum_3 = scalars[t].h_momentum;
+      const double gain_6 = scalars[t].h_gain;
+      const int v_7 = scalars[t].h_value != 0;
+      const double max_norm_9 = scalars[t].h_max_norm;
+      const double v_10 = reduced_at[0];
+      const double grad_norm_11 = sqrt(v_10);
+      const double eps_12 = scalars[t].h_eps;
+      const double v_14 = max_norm_9 / (grad_norm_11 + eps_12);
+      const double clip_scale_16 = (v_14 < 1.0) | (v_14 != v_14) ? v_14 : 1.0;
+      const double weight_decay_18 = scalars[t].h_weight_decay;
+      const long begin = chunk * tensors[t].chunk;
+      const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
+      long i = begin;
+      while (i + 16 <= end) {
+        PREFETCH(weight_at + i, 1024);
+        PREFETCH(momentum_buffer_at + i, 1024);
+        PREFETCH(grad_at + i, 1024);
+        const double16 weight_1 = load_double16(weight_at + i);
+        const double16 momentum_buffer_4 = load_double16(momentum_buffer_at + i);
+        const double16 grad_8 = load_double16(grad_at + i);
+        const double16 clipped_17 = grad_8 * clip_scale_16;
+        const double16 v_20 = clipped_17 + weight_decay_18 * weight_1;
+        const double16 decayed_21 = v_7 ? v_20 : clipped_17;
+        const double16 v_23 = momentum_3 * momentum_buffer_4 + gain_6 * decayed_21;
+        const double16 v_25 = weight_1 - lr_2 * v_23;
+        store_double16(weight_at + i, v_25);
+        store_double16(momentum_buffer_at + i, v_23);
+        i = i + 16;
+      }
+      if (i < end) {
+        const int n = (int)MAX(MIN(end - i, 16), 0);
+        PREFETCH(weight_at + i, 1024);
+        PREFETCH(momentum_buffer_at + i, 1024);
+        PREFETCH(grad_at + i, 1024);
+        const double16 weight_1 = load_part_double16(weight_at + i, n);
+        const double16 momentum_buffer_4 = load_part_double16(momentum_buffer_at + i, n);
+        const double16 grad_8 = load_part_double16(grad_at + i, n);
+        const double16 clipped_17 = grad_8 * clip_scale_16;
+        const double16 v_20 = clipped_17 + weight_decay_18 * weight_1;
+        const double16 decayed_21 = v_7 ? v_20 : clipped_17;
+        const double16 v_23 = momentum_3 * momentum_buffer_4 + gain_6 * decayed_21;
+        const double16 v_25 = weight_1 - lr_2 * v_23;
+        store_part_double16(weight_at + i, n, v_25);
+        store_part_double16(momentum_buffer_at + i, n, v_23);
+      }
     }
+    ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
   }
-  if (task == tasks + workers - 1) atomic_xchg(tickets, 0);  /* the last draw of this launch */
+  if (ticket == tickets + (long)get_num_groups(0) - 1) {
+    atomic_xchg((volatile __global uint *)ADDRESS(tickets_at), 0);
+  }
 }

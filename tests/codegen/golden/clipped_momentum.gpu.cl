@@ -6,24 +6,22 @@
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define NATIVE
 #define CONVERT(x, type) __builtin_convertvector(x, type)
-#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address))
+#define PREFETCH(p, bytes) __builtin_prefetch((const void *)((size_t)(p) + (bytes)))
 #else
 #define CONVERT(x, type) convert_##type(x)
-#define PREFETCH(address) prefetch((__global const char *)(size_t)(address), 1)
+#define PREFETCH(p, bytes) prefetch((__global const char *)(p) + (bytes), 1)
+#endif
+#ifdef __AVX512F__
+#define REGISTER_BYTES 2048
+#else
+#define REGISTER_BYTES 512
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
-
-/* Visits elements [begin, end) as vectors at i, each holding n of them: first WHOLE vectors, then
-   the rest lane by lane. The outer loop unrolls, so n is a constant where it matters. */
-#define WHOLE 32
-#define SWEEP(begin, end, lanes, step, aligned) \
-  UNROLL \
-  for (long rest = 0, i = (begin); rest < 2; ++rest) \
-    for (int n; n = rest ? MIN((end) - i, lanes) : WHOLE, \
-                rest ? i < (end) : (aligned) && i + (lanes) <= (end); i += (step))
+#define INFINITE INFINITY
+#define NOT_A_NUMBER NAN
 
 /* A table entry is (the number of a buffer argument << 48) + a signed offset in bytes. */
 #define BUFFER_PARAMETERS \
@@ -33,77 +31,41 @@
   , __global char *b12, __global char *b13, __global char *b14, __global char *b15 \
   , __global char *b16, __global char *b17, __global char *b18, __global char *b19 \
   , __global char *b20, __global char *b21, __global char *b22, __global char *b23
-#define BUFFERS \
-  , b0, b1, b2, b3, b4, b5, b6, b7, b8, b9, b10, b11, b12, b13, b14, b15 \
-  , b16, b17, b18, b19, b20, b21, b22, b23
-#define SLOT(entry) (((entry) + (1ul << 47)) >> 48)
-#define OFFSET(entry) ((long)((entry) - (SLOT(entry) << 48)))
-#define ADDRESS(entry) (buffer(SLOT(entry) BUFFERS) + OFFSET(entry))
+#define FIND_BUFFERS __global char *__local buffers[24]; if (get_local_id(0) == 0) { \
+   buffers[0] = b0; buffers[1] = b1; buffers[2] = b2; buffers[3] = b3; \
+   buffers[4] = b4; buffers[5] = b5; buffers[6] = b6; buffers[7] = b7; \
+   buffers[8] = b8; buffers[9] = b9; buffers[10] = b10; buffers[11] = b11; \
+   buffers[12] = b12; buffers[13] = b13; buffers[14] = b14; buffers[15] = b15; \
+   buffers[16] = b16; buffers[17] = b17; buffers[18] = b18; buffers[19] = b19; \
+   buffers[20] = b20; buffers[21] = b21; buffers[22] = b22; buffers[23] = b23; } \
+  barrier(CLK_LOCAL_MEM_FENCE);
+#define SLOT(entry) (((entry) + (1l << 47)) >> 48)
+#define ADDRESS(entry) (buffers[SLOT(entry)] + ((entry) - (SLOT(entry) << 48)))
 
-INLINE __global char *buffer(int slot BUFFER_PARAMETERS) {
-  switch (slot) {
-   case 1: return b1; case 2: return b2; case 3: return b3; case 4: return b4;
-   case 5: return b5; case 6: return b6; case 7: return b7; case 8: return b8;
-   case 9: return b9; case 10: return b10; case 11: return b11; case 12: return b12;
-   case 13: return b13; case 14: return b14; case 15: return b15; case 16: return b16;
-   case 17: return b17; case 18: return b18; case 19: return b19; case 20: return b20;
-   case 21: return b21; case 22: return b22; case 23: return b23;
-  }
-  return b0;
-}
+INLINE double4 load_aligned_double4(__global const double *p) { return CONVERT(*(__global const double4 *)p, double4); }
 
-#define GROUP_SIZE 256
-
-#define LOAD_double2(p) (*(__global const double2 *)(p))
-#define STORE_double2(p, x) (*(__global double2 *)(p) = (x))
-
-#define LOAD_double4(p) (double4)(LOAD_double2(p), LOAD_double2((p) + 2))
-#define STORE_double4(p, x) (STORE_double2(p, (x).lo), STORE_double2((p) + 2, (x).hi))
-
-INLINE double4 load_double4(__global const double *p, int n) {
-  if (n == WHOLE) return LOAD_double4(p);
+INLINE double4 load_part_double4(__global const double *p, int n) {
   double4 x = 0;
   UNROLL for (int k = 0; k < 4; ++k) if (k < n) ((double *)&x)[k] = p[k];
-  return x;
-}
-INLINE double4 add_double4(double4 a, double4 b) { return a + b; }
-#define LANES4 (int4)(0, 1, 2, 3)
-INLINE double2 add_double2(double2 a, double2 b) { return a + b; }
-INLINE double add_double(double a, double b) { return a + b; }
-INLINE double add_of_double2(double2 x) { return add_double(x.lo, x.hi); }
-INLINE double add_of_double4(double4 x) { return add_of_double2(add_double2(x.lo, x.hi)); }
-
-INLINE double add_of_team_double(__local ulong *memory, int team, double x) {
-  __local double *shared = (__local double *)memory;
-  const int item = get_local_id(0), member = item & (team - 1);
-  shared[item] = x;
-  for (int distance = team / 2; distance; distance /= 2) {
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if (member < distance) shared[item] = add_double(shared[item], shared[item + distance]);
-  }
-  barrier(CLK_LOCAL_MEM_FENCE);
-  x = shared[item - member];
-  barrier(CLK_LOCAL_MEM_FENCE);
-  return x;
+  return CONVERT(x, double4);
 }
 
-INLINE double sqrt_double(double x) {
-#ifdef NATIVE
-  UNROLL for (int k = 0; k < 1; ++k) ((double *)&x)[k] = __builtin_sqrt(((double *)&x)[k]);
-  return x;
-#else
-  return sqrt(x);
-#endif
-}
+INLINE double4 select_double4(long4 mask, double4 a, double4 b) { return mask ? a : b; }
 
-INLINE void store_double4(__global double *p, int n, double4 x) {
-  if (n == WHOLE) STORE_double4(p, x);
-  else UNROLL for (int k = 0; k < 4; ++k) if (k < n) p[k] = ((double *)&x)[k];
+INLINE double4 evens_double4(double4 a, double4 b) { return (double4)(a.even, b.even); }
+
+INLINE double4 odds_double4(double4 a, double4 b) { return (double4)(a.odd, b.odd); }
+
+INLINE void store_aligned_double4(__global double *p, double4 x) { *(__global double4 *)p = CONVERT(x, double4); }
+
+INLINE void store_part_double4(__global double *p, int n, double4 x) {
+  const double4 stored = CONVERT(x, double4);
+  UNROLL for (int k = 0; k < 4; ++k) if (k < n) p[k] = ((double *)&stored)[k];
 }
 
 typedef struct {
-  ulong grad_at;
-  ulong partials_at;
+  long grad_at;
+  long partials_at;
   long first_chunk;
   long size;
   long chunk;
@@ -113,48 +75,70 @@ typedef struct {
   int h_present;
 } reduce_0_scalars;
 
-INLINE void reduce_0_chunk(
-    __global const reduce_0_tensor *tensor, __global const reduce_0_scalars *scalars,
-    long chunk, __local ulong *shared BUFFER_PARAMETERS) {
-  __global const double *grad_at = (__global const double *)ADDRESS(tensor->grad_at);
-  __global double *partials_at = (__global double *)ADDRESS(tensor->partials_at);
-  const int team = GROUP_SIZE;
-  const int member = get_local_id(0) & (team - 1);
-  const int aligned = ((tensor->grad_at) & 15) == 0;
-  const int present_0 = scalars->h_present;
-  double4 part0 = 0.0;
-  const long begin = chunk * tensor->chunk;
-  const long end = present_0 ? MIN(begin + tensor->chunk, tensor->size) : begin;
-  SWEEP(begin + member * 4, end, 4, team * 4, aligned) {
-    const double4 grad_1 = load_double4(grad_at + i, n);
-    const double4 v_2 = grad_1 * grad_1;
-    part0 = CONVERT((LANES4 < n), long4) ? add_double4(part0, v_2) : part0;
-  }
-  const double part0_total = add_of_team_double(shared, GROUP_SIZE, add_of_double4(part0));
-  if (get_local_id(0) == 0) partials_at[chunk] = part0_total;
-}
-
-__attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
+__attribute__((reqd_work_group_size(256, 1, 1)))
 __kernel void reduce_0(
-    ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
+    long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
+  FIND_BUFFERS
   __global const reduce_0_tensor *tensors = (__global const reduce_0_tensor *)ADDRESS(tensors_at);
   __global const reduce_0_scalars *scalars = (__global const reduce_0_scalars *)ADDRESS(scalars_at);
-  const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
-  __local ulong shared[256];
-  const long groups = get_num_groups(0);
-  for (long chunk = first_chunk + get_group_id(0); chunk < last_chunk; chunk += groups) {
+  __local double shared_float64[256];
+  for (long task = tensors[first].first_chunk + (long)get_group_id(0); task < tensors[last].first_chunk; task += (long)get_num_groups(0)) {
     int t = first;
-    for (int above = last; above - t > 1;) {
+    int above = last;
+    while (1 < above - t) {
       const int middle = t + (above - t) / 2;
-      if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
+      const int is_later = tensors[middle].first_chunk <= task;
+      t = is_later ? middle : t;
+      above = is_later ? above : middle;
     }
-    reduce_0_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk, shared BUFFERS);
+    const long chunk = task - tensors[t].first_chunk;
+    const int sharers = 256;
+    const int member = (int)get_local_id(0) & (sharers - 1);
+    const int aligned = (0 | (tensors[t].grad_at & 31)) == 0;
+    __global const double *grad_at = (__global const double *)ADDRESS(tensors[t].grad_at);
+    __global double *partials_at = (__global double *)ADDRESS(tensors[t].partials_at);
+    const int present_0 = scalars[t].h_present != 0;
+    double4 part0 = (double4)(0.0);
+    const long begin = chunk * tensors[t].chunk;
+    const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
+    const long i_stop = begin + (aligned ? (end - begin) & -4 : 0);
+    for (long i = begin + (long)(member * 4); i < i_stop; i += (long)(sharers * 4)) {
+      const double4 grad_1 = load_aligned_double4(grad_at + i);
+      const double4 v_2 = grad_1 * grad_1;
+      part0 = part0 + v_2;
+    }
+    for (long i = i_stop + (long)member; i < end; i += (long)sharers) {
+      const double4 grad_1 = load_part_double4(grad_at + i, 1);
+      const double4 v_2 = grad_1 * grad_1;
+      part0 = select_double4(CONVERT((int4)(0, 1, 2, 3) < 1, long4), part0 + v_2, part0);
+    }
+    UNROLL for (long halving = 0; halving < 4; ++halving) {
+      if (1 < (4 >> halving)) {
+        part0 = evens_double4(part0, part0) + odds_double4(part0, part0);
+      }
+    }
+    const double part0_total_own = part0.s0;
+    ((__local double *)shared_float64)[(int)get_local_id(0)] = part0_total_own;
+    int part0_total_distance = 256 / 2;
+    while (0 < part0_total_distance) {
+      barrier(CLK_LOCAL_MEM_FENCE);
+      if ((int)get_local_id(0) < part0_total_distance) {
+        ((__local double *)shared_float64)[(int)get_local_id(0)] = ((__local double *)shared_float64)[(int)get_local_id(0)] + ((__local double *)shared_float64)[(int)get_local_id(0) + part0_total_distance];
+      }
+      part0_total_distance = part0_total_distance / 2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const double part0_total = ((__local double *)shared_float64)[(int)get_local_id(0) - (int)get_local_id(0)];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if ((int)get_local_id(0) == 0) {
+      partials_at[chunk] = part0_total;
+    }
   }
 }
 
 typedef struct {
-  ulong partials_at;
-  ulong reduced_at;
+  long partials_at;
+  long reduced_at;
   long first_chunk;
   long size;
   long chunk;
@@ -164,48 +148,69 @@ typedef struct {
   int unused;
 } combine_1_scalars;
 
-INLINE void combine_1_chunk(
-    __global const combine_1_tensor *tensor, __global const combine_1_scalars *scalars,
-    long chunk, __local ulong *shared BUFFER_PARAMETERS) {
-  __global const double *partials_at = (__global const double *)ADDRESS(tensor->partials_at);
-  __global double *reduced_at = (__global double *)ADDRESS(tensor->reduced_at);
-  const int team = GROUP_SIZE;
-  const int member = get_local_id(0) & (team - 1);
-  const int aligned = ((tensor->partials_at) & 15) == 0;
-  double4 part0 = 0.0;
-  const long begin = chunk * tensor->chunk;
-  const long end = MIN(begin + tensor->chunk, tensor->size);
-  SWEEP(begin + member * 4, end, 4, team * 4, aligned) {
-    const double4 v_0 = load_double4(partials_at + i, n);
-    part0 = CONVERT((LANES4 < n), long4) ? add_double4(part0, v_0) : part0;
-  }
-  const double part0_total = add_of_team_double(shared, GROUP_SIZE, add_of_double4(part0));
-  if (get_local_id(0) == 0) reduced_at[chunk] = part0_total;
-}
-
-__attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
+__attribute__((reqd_work_group_size(256, 1, 1)))
 __kernel void combine_1(
-    ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
+    long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
+  FIND_BUFFERS
   __global const combine_1_tensor *tensors = (__global const combine_1_tensor *)ADDRESS(tensors_at);
   __global const combine_1_scalars *scalars = (__global const combine_1_scalars *)ADDRESS(scalars_at);
-  const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
-  __local ulong shared[256];
-  const long groups = get_num_groups(0);
-  for (long chunk = first_chunk + get_group_id(0); chunk < last_chunk; chunk += groups) {
+  __local double shared_float64[256];
+  for (long task = tensors[first].first_chunk + (long)get_group_id(0); task < tensors[last].first_chunk; task += (long)get_num_groups(0)) {
     int t = first;
-    for (int above = last; above - t > 1;) {
+    int above = last;
+    while (1 < above - t) {
       const int middle = t + (above - t) / 2;
-      if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
+      const int is_later = tensors[middle].first_chunk <= task;
+      t = is_later ? middle : t;
+      above = is_later ? above : middle;
     }
-    combine_1_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk, shared BUFFERS);
+    const long chunk = task - tensors[t].first_chunk;
+    const int sharers = 256;
+    const int member = (int)get_local_id(0) & (sharers - 1);
+    const int aligned = (0 | (tensors[t].partials_at & 31)) == 0;
+    __global const double *partials_at = (__global const double *)ADDRESS(tensors[t].partials_at);
+    __global double *reduced_at = (__global double *)ADDRESS(tensors[t].reduced_at);
+    double4 part0 = (double4)(0.0);
+    const long begin = chunk * tensors[t].chunk;
+    const long end = MIN(begin + tensors[t].chunk, tensors[t].size);
+    const long i_stop = begin + (aligned ? (end - begin) & -4 : 0);
+    for (long i = begin + (long)(member * 4); i < i_stop; i += (long)(sharers * 4)) {
+      const double4 v_0 = load_aligned_double4(partials_at + i);
+      part0 = part0 + v_0;
+    }
+    for (long i = i_stop + (long)member; i < end; i += (long)sharers) {
+      const double4 v_0 = load_part_double4(partials_at + i, 1);
+      part0 = select_double4(CONVERT((int4)(0, 1, 2, 3) < 1, long4), part0 + v_0, part0);
+    }
+    UNROLL for (long halving = 0; halving < 4; ++halving) {
+      if (1 < (4 >> halving)) {
+        part0 = evens_double4(part0, part0) + odds_double4(part0, part0);
+      }
+    }
+    const double part0_total_own = part0.s0;
+    ((__local double *)shared_float64)[(int)get_local_id(0)] = part0_total_own;
+    int part0_total_distance = 256 / 2;
+    while (0 < part0_total_distance) {
+      barrier(CLK_LOCAL_MEM_FENCE);
+      if ((int)get_local_id(0) < part0_total_distance) {
+        ((__local double *)shared_float64)[(int)get_local_id(0)] = ((__local double *)shared_float64)[(int)get_local_id(0)] + ((__local double *)shared_float64)[(int)get_local_id(0) + part0_total_distance];
+      }
+      part0_total_distance = part0_total_distance / 2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const double part0_total = ((__local double *)shared_float64)[(int)get_local_id(0) - (int)get_local_id(0)];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if ((int)get_local_id(0) == 0) {
+      reduced_at[chunk] = part0_total;
+    }
   }
 }
 
 typedef struct {
-  ulong weight_at;
-  ulong momentum_buffer_at;
-  ulong grad_at;
-  ulong reduced_at;
+  long weight_at;
+  long momentum_buffer_at;
+  long grad_at;
+  long reduced_at;
   long first_chunk;
   long size;
   long chunk;
@@ -223,58 +228,67 @@ typedef struct {
   int h_value;
 } update_2_scalars;
 
-INLINE void update_2_chunk(
-    __global const update_2_tensor *tensor, __global const update_2_scalars *scalars,
-    long chunk, __local ulong *shared BUFFER_PARAMETERS) {
-  __global double *weight_at = (__global double *)ADDRESS(tensor->weight_at);
-  __global double *momentum_buffer_at = (__global double *)ADDRESS(tensor->momentum_buffer_at);
-  __global const double *grad_at = (__global const double *)ADDRESS(tensor->grad_at);
-  __global const double *reduced_at = (__global const double *)ADDRESS(tensor->reduced_at);
-  const int team = GROUP_SIZE;
-  const int member = get_local_id(0) & (team - 1);
-  const int aligned = ((tensor->weight_at | tensor->momentum_buffer_at | tensor->grad_at) & 15) == 0;
-  const int present_0 = scalars->h_present;
-  const double lr_2 = scalars->h_lr;
-  const double momentum_3 = scalars->h_momentum;
-  const double gain_6 = scalars->h_gain;
-  const int v_7 = scalars->h_value;
-  const double max_norm_9 = scalars->h_max_norm;
-  const double v_10 = reduced_at[0];
-  const double grad_norm_11 = sqrt_double(v_10);
-  const double eps_12 = scalars->h_eps;
-  const double v_14 = max_norm_9 / (grad_norm_11 + eps_12);
-  const double clip_scale_16 = ((v_14 < 1.0) | (v_14 != v_14)) ? v_14 : 1.0;
-  const double weight_decay_18 = scalars->h_weight_decay;
-  const long begin = chunk * tensor->chunk;
-  const long end = present_0 ? MIN(begin + tensor->chunk, tensor->size) : begin;
-  SWEEP(begin + member * 4, end, 4, team * 4, aligned) {
-    const double4 weight_1 = load_double4(weight_at + i, n);
-    const double4 momentum_buffer_4 = load_double4(momentum_buffer_at + i, n);
-    const double4 grad_8 = load_double4(grad_at + i, n);
-    const double4 clipped_17 = grad_8 * clip_scale_16;
-    const double4 v_20 = clipped_17 + (weight_decay_18 * weight_1);
-    const double4 decayed_21 = v_7 ? v_20 : clipped_17;
-    const double4 v_23 = (momentum_3 * momentum_buffer_4) + (gain_6 * decayed_21);
-    const double4 v_25 = weight_1 - (lr_2 * v_23);
-    store_double4(weight_at + i, n, v_25);
-    store_double4(momentum_buffer_at + i, n, v_23);
-  }
-}
-
-__attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
+__attribute__((reqd_work_group_size(256, 1, 1)))
 __kernel void update_2(
-    ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
+    long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
+  FIND_BUFFERS
   __global const update_2_tensor *tensors = (__global const update_2_tensor *)ADDRESS(tensors_at);
   __global const update_2_scalars *scalars = (__global const update_2_scalars *)ADDRESS(scalars_at);
-  const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
-  __local ulong shared[256];
-  const long groups = get_num_groups(0);
-  for (long chunk = first_chunk + get_group_id(0); chunk < last_chunk; chunk += groups) {
+  for (long task = tensors[first].first_chunk + (long)get_group_id(0); task < tensors[last].first_chunk; task += (long)get_num_groups(0)) {
     int t = first;
-    for (int above = last; above - t > 1;) {
+    int above = last;
+    while (1 < above - t) {
       const int middle = t + (above - t) / 2;
-      if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
+      const int is_later = tensors[middle].first_chunk <= task;
+      t = is_later ? middle : t;
+      above = is_later ? above : middle;
     }
-    update_2_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk, shared BUFFERS);
+    const long chunk = task - tensors[t].first_chunk;
+    const int sharers = 256;
+    const int member = (int)get_local_id(0) & (sharers - 1);
+    const int aligned = (0 | (tensors[t].weight_at & 31) | (tensors[t].momentum_buffer_at & 31) | (tensors[t].grad_at & 31)) == 0;
+    __global double *weight_at = (__global double *)ADDRESS(tensors[t].weight_at);
+    __global double *momentum_buffer_at = (__global double *)ADDRESS(tensors[t].momentum_buffer_at);
+    __global const double *grad_at = (__global const double *)ADDRESS(tensors[t].grad_at);
+    __global const double *reduced_at = (__global const double *)ADDRESS(tensors[t].reduced_at);
+    const int present_0 = scalars[t].h_present != 0;
+    const double lr_2 = scalars[t].h_lr;
+    const double momentum_3 = scalars[t].h_momentum;
+    const double gain_6 = scalars[t].h_gain;
+    const int v_7 = scalars[t].h_value != 0;
+    const double max_norm_9 = scalars[t].h_max_norm;
+    const double v_10 = reduced_at[0];
+    const double grad_norm_11 = sqrt(v_10);
+    const double eps_12 = scalars[t].h_eps;
+    const double v_14 = max_norm_9 / (grad_norm_11 + eps_12);
+    const double clip_scale_16 = (v_14 < 1.0) | (v_14 != v_14) ? v_14 : 1.0;
+    const double weight_decay_18 = scalars[t].h_weight_decay;
+    const long begin = chunk * tensors[t].chunk;
+    const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
+    const long i_stop = begin + (aligned ? (end - begin) & -4 : 0);
+    for (long i = begin + (long)(member * 4); i < i_stop; i += (long)(sharers * 4)) {
+      const double4 weight_1 = load_aligned_double4(weight_at + i);
+      const double4 momentum_buffer_4 = load_aligned_double4(momentum_buffer_at + i);
+      const double4 grad_8 = load_aligned_double4(grad_at + i);
+      const double4 clipped_17 = grad_8 * clip_scale_16;
+      const double4 v_20 = clipped_17 + weight_decay_18 * weight_1;
+      const double4 decayed_21 = v_7 ? v_20 : clipped_17;
+      const double4 v_23 = momentum_3 * momentum_buffer_4 + gain_6 * decayed_21;
+      const double4 v_25 = weight_1 - lr_2 * v_23;
+      store_aligned_double4(weight_at + i, v_25);
+      store_aligned_double4(momentum_buffer_at + i, v_23);
+    }
+    for (long i = i_stop + (long)member; i < end; i += (long)sharers) {
+      const double4 weight_1 = load_part_double4(weight_at + i, 1);
+      const double4 momentum_buffer_4 = load_part_double4(momentum_buffer_at + i, 1);
+      const double4 grad_8 = load_part_double4(grad_at + i, 1);
+      const double4 clipped_17 = grad_8 * clip_scale_16;
+      const double4 v_20 = clipped_17 + weight_decay_18 * weight_1;
+      const double4 decayed_21 = v_7 ? v_20 : clipped_17;
+      const double4 v_23 = momentum_3 * momentum_buffer_4 + gain_6 * decayed_21;
+      const double4 v_25 = weight_1 - lr_2 * v_23;
+      store_part_double4(weight_at + i, 1, v_25);
+      store_part_double4(momentum_buffer_at + i, 1, v_23);
+    }
   }
 }

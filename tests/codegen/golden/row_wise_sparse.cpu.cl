@@ -5,24 +5,22 @@
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define NATIVE
 #define CONVERT(x, type) __builtin_convertvector(x, type)
-#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address))
+#define PREFETCH(p, bytes) __builtin_prefetch((const void *)((size_t)(p) + (bytes)))
 #else
 #define CONVERT(x, type) convert_##type(x)
-#define PREFETCH(address) prefetch((__global const char *)(size_t)(address), 1)
+#define PREFETCH(p, bytes) prefetch((__global const char *)(p) + (bytes), 1)
+#endif
+#ifdef __AVX512F__
+#define REGISTER_BYTES 2048
+#else
+#define REGISTER_BYTES 512
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
-
-/* Visits elements [begin, end) as vectors at i, each holding n of them: first WHOLE vectors, then
-   the rest lane by lane. The outer loop unrolls, so n is a constant where it matters. */
-#define WHOLE 32
-#define SWEEP(begin, end, lanes, step, aligned) \
-  UNROLL \
-  for (long rest = 0, i = (begin); rest < 2; ++rest) \
-    for (int n; n = rest ? MIN((end) - i, lanes) : WHOLE, \
-                rest ? i < (end) : (aligned) && i + (lanes) <= (end); i += (step))
+#define INFINITE INFINITY
+#define NOT_A_NUMBER NAN
 
 /* A table entry is (the number of a buffer argument << 48) + a signed offset in bytes. */
 #define BUFFER_PARAMETERS \
@@ -32,89 +30,32 @@
   , __global char *b12, __global char *b13, __global char *b14, __global char *b15 \
   , __global char *b16, __global char *b17, __global char *b18, __global char *b19 \
   , __global char *b20, __global char *b21, __global char *b22, __global char *b23
-#define BUFFERS \
-  , b0, b1, b2, b3, b4, b5, b6, b7, b8, b9, b10, b11, b12, b13, b14, b15 \
-  , b16, b17, b18, b19, b20, b21, b22, b23
-#define SLOT(entry) (((entry) + (1ul << 47)) >> 48)
-#define OFFSET(entry) ((long)((entry) - (SLOT(entry) << 48)))
-#define ADDRESS(entry) (buffer(SLOT(entry) BUFFERS) + OFFSET(entry))
+#define FIND_BUFFERS __global char *buffers[24]; \
+   buffers[0] = b0; buffers[1] = b1; buffers[2] = b2; buffers[3] = b3; \
+   buffers[4] = b4; buffers[5] = b5; buffers[6] = b6; buffers[7] = b7; \
+   buffers[8] = b8; buffers[9] = b9; buffers[10] = b10; buffers[11] = b11; \
+   buffers[12] = b12; buffers[13] = b13; buffers[14] = b14; buffers[15] = b15; \
+   buffers[16] = b16; buffers[17] = b17; buffers[18] = b18; buffers[19] = b19; \
+   buffers[20] = b20; buffers[21] = b21; buffers[22] = b22; buffers[23] = b23;
+#define SLOT(entry) (((entry) + (1l << 47)) >> 48)
+#define ADDRESS(entry) (buffers[SLOT(entry)] + ((entry) - (SLOT(entry) << 48)))
 
-INLINE __global char *buffer(int slot BUFFER_PARAMETERS) {
-  switch (slot) {
-   case 1: return b1; case 2: return b2; case 3: return b3; case 4: return b4;
-   case 5: return b5; case 6: return b6; case 7: return b7; case 8: return b8;
-   case 9: return b9; case 10: return b10; case 11: return b11; case 12: return b12;
-   case 13: return b13; case 14: return b14; case 15: return b15; case 16: return b16;
-   case 17: return b17; case 18: return b18; case 19: return b19; case 20: return b20;
-   case 21: return b21; case 22: return b22; case 23: return b23;
-  }
-  return b0;
-}
-
-/* A sparse gradient's keys: their count, a shift, then (row << shift | position), ascending. */
-#define KEY_COUNT(keys) ((long)(keys)[0])
-#define KEY_ROW(keys, k) ((long)((keys)[2 + (k)] >> (keys)[1]))
-#define KEY_POSITION(keys, k) ((long)((keys)[2 + (k)] & ((1ul << (keys)[1]) - 1)))
-
-INLINE long first_key_from(__global const ulong *keys, long low, long row) {
-  const long count = KEY_COUNT(keys);
-  long step = 1;
-  for (; low + step <= count && KEY_ROW(keys, low + step - 1) < row; step *= 2) low += step;
-  for (step /= 2; step; step /= 2)
-    if (low + step <= count && KEY_ROW(keys, low + step - 1) < row) low += step;
-  return low;
-}
-
-INLINE long end_of_run(__global const ulong *keys, long k) {
-  const long row = KEY_ROW(keys, k++);
-  return k < KEY_COUNT(keys) && KEY_ROW(keys, k) == row ? first_key_from(keys, k + 1, row + 1) : k;
-}
-
-INLINE long start_of_run(__global const ulong *keys, long k) {
-  if (k >= KEY_COUNT(keys)) return KEY_COUNT(keys);
-  return k ? end_of_run(keys, k - 1) : 0;
-}
-
-#define KEYS_AHEAD (width <= 32 ? 32 : width <= 64 ? 16 : 8)
-#define PREFETCH_ROW(row, width) prefetch_bytes((size_t)(row), (width) * sizeof *(row))
-INLINE void prefetch_bytes(size_t start, size_t count) {
-  for (size_t line = start & -64; line < start + MIN(count, 512); line += 64) PREFETCH(line);
-}
-
+INLINE float16 load_float16(__global const float *p) {
 #ifdef NATIVE
-typedef float16 __attribute__((aligned(1))) unaligned_float16;
-#define LOAD_float16(p) (*(__global const unaligned_float16 *)(p))
-#define STORE_float16(p, x) (*(__global unaligned_float16 *)(p) = (x))
+  typedef float16 __attribute__((aligned(1))) unaligned;
+  return CONVERT(*(__global const unaligned *)p, float16);
 #else
-#define LOAD_float16(p) vload16(0, p)
-#define STORE_float16(p, x) vstore16(x, 0, p)
+  return CONVERT(vload16(0, p), float16);
 #endif
+}
 
-INLINE float16 load_float16(__global const float *p, int n) {
-  if (n == WHOLE) return LOAD_float16(p);
+INLINE float16 load_part_float16(__global const float *p, int n) {
 #if defined(NATIVE) && defined(__AVX512F__)
-  if (n != WHOLE) return __builtin_ia32_loadups512_mask((float *)(size_t)p, (float16)0, (1 << MAX(n, 0)) - 1);
+  return __builtin_ia32_loadups512_mask((float *)(size_t)p, (float16)0, (1 << n) - 1);
 #endif
   float16 x = 0;
   UNROLL for (int k = 0; k < 16; ++k) if (k < n) ((float *)&x)[k] = p[k];
-  return x;
-}
-
-INLINE void sum_repeats_float32_16(float16 *sum, __global const float *values,
-    long width, __global const ulong *keys, long first, long last) {
-  for (long k = first; k < last; ++k) {
-    if (k + KEYS_AHEAD < last)
-      PREFETCH_ROW(values + KEY_POSITION(keys, k + KEYS_AHEAD) * width, width);
-    SWEEP(0, width, 16, 16, 1)
-      sum[(ulong)i / 16] = (k == first ? (float16)0 : sum[(ulong)i / 16]) + load_float16(values + KEY_POSITION(keys, k) * width + i, n);
-  }
-}
-
-INLINE float16 merge_float32_16(__global const float *values, int n,
-    long width, __global const ulong *keys, long first, long last) {
-  float16 sum = 0;
-  for (long k = first, i = 0; k < last; ++k) sum += load_float16(values + KEY_POSITION(keys, k) * width + i, n);
-  return sum;
+  return CONVERT(x, float16);
 }
 
 INLINE float16 sqrt_float16(float16 x) {
@@ -126,38 +67,57 @@ INLINE float16 sqrt_float16(float16 x) {
 #endif
 }
 
-INLINE void store_float16(__global float *p, int n, float16 x) {
-#if defined(NATIVE) && defined(__AVX512F__)
-  if (n != WHOLE) return __builtin_ia32_storeups512_mask((float *)(size_t)p, x, (1 << MAX(n, 0)) - 1);
-#endif
-  if (n == WHOLE) STORE_float16(p, x);
-  else UNROLL for (int k = 0; k < 16; ++k) if (k < n) p[k] = ((float *)&x)[k];
-}
-INLINE float16 add_float16(float16 a, float16 b) { return a + b; }
-#define LANES16 (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
-INLINE float8 add_float8(float8 a, float8 b) { return a + b; }
-INLINE float4 add_float4(float4 a, float4 b) { return a + b; }
-INLINE float2 add_float2(float2 a, float2 b) { return a + b; }
-INLINE float add_float(float a, float b) { return a + b; }
-INLINE float add_of_float2(float2 x) { return add_float(x.lo, x.hi); }
-INLINE float add_of_float4(float4 x) { return add_of_float2(add_float2(x.lo, x.hi)); }
-INLINE float add_of_float8(float8 x) { return add_of_float4(add_float4(x.lo, x.hi)); }
-INLINE float add_of_float16(float16 x) { return add_of_float8(add_float8(x.lo, x.hi)); }
+INLINE float16 select_float16(int16 mask, float16 a, float16 b) { return mask ? a : b; }
 
-INLINE float sqrt_float(float x) {
+INLINE void store_float16(__global float *p, float16 x) {
 #ifdef NATIVE
-  UNROLL for (int k = 0; k < 1; ++k) ((float *)&x)[k] = __builtin_sqrtf(((float *)&x)[k]);
-  return x;
+  typedef float16 __attribute__((aligned(1))) unaligned;
+  *(__global unaligned *)p = CONVERT(x, float16);
 #else
-  return sqrt(x);
+  vstore16(CONVERT(x, float16), 0, p);
 #endif
+}
+
+INLINE void store_part_float16(__global float *p, int n, float16 x) {
+#if defined(NATIVE) && defined(__AVX512F__)
+  return __builtin_ia32_storeups512_mask((float *)(size_t)p, x, (1 << n) - 1);
+#endif
+  const float16 stored = CONVERT(x, float16);
+  UNROLL for (int k = 0; k < 16; ++k) if (k < n) p[k] = ((float *)&stored)[k];
+}
+
+INLINE float16 evens_float16(float16 a, float16 b) { return (float16)(a.even, b.even); }
+
+INLINE float16 odds_float16(float16 a, float16 b) { return (float16)(a.odd, b.odd); }
+
+INLINE long first_key_from(__global const long *keys, long keys_count, long keys_shift, long start, long row) {
+  long low = start;
+  long step = 1;
+  const long x0 = low + step - 1;
+  const int x1 = x0 < keys_count;
+  int before = x1 && (((x1 ? keys[x0 + 2] : 0) >> keys_shift) < row);
+  while (0 < (before ? 1 : 0)) {
+    low = before ? low + step : low;
+    step = before ? step * 2 : step;
+    const long x2 = low + step - 1;
+    const int x3 = x2 < keys_count;
+    before = x3 && (((x3 ? keys[x2 + 2] : 0) >> keys_shift) < row);
+  }
+  while (1 < step) {
+    step = MAX(step / 2, 1);
+    const long x4 = low + step - 1;
+    const int x5 = x4 < keys_count;
+    before = x5 && (((x5 ? keys[x4 + 2] : 0) >> keys_shift) < row);
+    low = before ? low + step : low;
+  }
+  return low;
 }
 
 typedef struct {
-  ulong keys_at;
-  ulong weight_at;
-  ulong sum_at;
-  ulong grad_at;
+  long keys_at;
+  long weight_at;
+  long sum_at;
+  long grad_at;
   long first_chunk;
   long size;
   long chunk;
@@ -173,86 +133,158 @@ typedef struct {
   float h_eps;
 } update_0_scalars;
 
-INLINE void update_0_chunk(
-    __global const update_0_tensor *tensor, __global const update_0_scalars *scalars,
-    long chunk BUFFER_PARAMETERS) {
-  __global const ulong *keys_at = (__global const ulong *)ADDRESS(tensor->keys_at);
-  __global float *weight_at = (__global float *)ADDRESS(tensor->weight_at);
-  __global float *sum_at = (__global float *)ADDRESS(tensor->sum_at);
-  __global const float *grad_at = (__global const float *)ADDRESS(tensor->grad_at);
-  const long width = tensor->width;
-  const int present_0 = scalars->h_present;
-  const int v_4 = scalars->h_value;
-  const float weight_decay_6 = scalars->h_weight_decay;
-  const float v_11 = scalars->h_value2;
-  const float lr_16 = scalars->h_lr;
-  const float eps_18 = scalars->h_eps;
-  const long length = MAX((KEY_COUNT(keys_at) + 63) / 64, tensor->chunk);
-  const long begin = start_of_run(keys_at, chunk * length);
-  const long end = present_0 ? start_of_run(keys_at, (chunk + 1) * length) : begin;
-  for (long k = begin, next, ahead = k; k < end; k = next) {
-    const int live = 1;
-    const long row = live ? KEY_ROW(keys_at, k) : 0;
-    const long keys_at_first = k, keys_at_last = end_of_run(keys_at, k);
-    for (ahead = MAX(ahead, keys_at_last); ahead < MIN(keys_at_last + KEYS_AHEAD, end); ++ahead) {
-      const long later = KEY_ROW(keys_at, ahead);
-      PREFETCH_ROW(weight_at + later * width, width);
-      PREFETCH_ROW(sum_at + later * width, width);
-      PREFETCH_ROW(grad_at + KEY_POSITION(keys_at, ahead) * width, width);
-    }
-    next = keys_at_last;
-    const int indexed_rows_1 = keys_at_first < keys_at_last;
-    float16 sum5[256];
-    const int has_sum5 = keys_at_last - keys_at_first > 1 && width <= 4096;
-    if (has_sum5) sum_repeats_float32_16(sum5, grad_at, width, keys_at, keys_at_first, keys_at_last);
-    const long row_begin = row * width, row_end = row * width + width;
-    SWEEP(row_begin, row_end, 16, 16, 1) {
-      const float16 weight_2 = load_float16(weight_at + i, n);
-      const float16 sum_3 = load_float16(sum_at + i, n);
-      const float16 grad_5 = has_sum5 ? sum5[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
-      const float16 v_8 = grad_5 + (weight_decay_6 * weight_2);
-      const float16 decayed_9 = v_4 ? v_8 : grad_5;
-      const float16 v_13 = sum_3 + ((decayed_9 * decayed_9) / v_11);
-      const int16 v_15 = v_13 <= (float16)(0.0f);
-      const float16 v_20 = lr_16 / (sqrt_float16(v_13) + eps_18);
-      const float16 row_rate_21 = v_15 ? (float16)(0.0f) : v_20;
-      const float16 v_23 = weight_2 - (row_rate_21 * decayed_9);
-      store_float16(weight_at + i, n, v_23);
-      store_float16(sum_at + i, n, v_13);
-    }
-  }
-}
-
+__attribute__((reqd_work_group_size(1, 1, 1)))
 __kernel void update_0(
-    ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
-  const long workers = get_global_size(0);
+    long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
+  FIND_BUFFERS
   __global const update_0_tensor *tensors = (__global const update_0_tensor *)ADDRESS(tensors_at);
   __global const update_0_scalars *scalars = (__global const update_0_scalars *)ADDRESS(scalars_at);
-  const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
-  volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
-  const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
-  long task;
-  while ((task = atomic_inc(tickets)) < tasks) {
-    long chunk = first_chunk + task * grain;
+  const long grain = MIN((tensors[last].first_chunk - tensors[first].first_chunk) / ((long)get_num_groups(0) * 32) + 1, 32);
+  const long tickets = (tensors[last].first_chunk - tensors[first].first_chunk + (grain - 1)) / grain;
+  long ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
+  while (ticket < tickets) {
+    const long start = tensors[first].first_chunk + ticket * grain;
     int t = first;
-    for (int above = last; above - t > 1;) {
+    int above = last;
+    while (1 < above - t) {
       const int middle = t + (above - t) / 2;
-      if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
+      const int is_later = tensors[middle].first_chunk <= start;
+      t = is_later ? middle : t;
+      above = is_later ? above : middle;
     }
-    for (const long stop = MIN(chunk + grain, last_chunk); chunk < stop; ++chunk) {
-      t += chunk == tensors[t + 1].first_chunk;
-      update_0_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk BUFFERS);
+    for (long task = start; task < MIN(start + grain, tensors[last].first_chunk); ++task) {
+      t = t + (task == tensors[t + 1].first_chunk ? 1 : 0);
+      const long chunk = task - tensors[t].first_chunk;
+      __global const long *keys_at = (__global const long *)ADDRESS(tensors[t].keys_at);
+      __global float *weight_at = (__global float *)ADDRESS(tensors[t].weight_at);
+      __global float *sum_at = (__global float *)ADDRESS(tensors[t].sum_at);
+      __global const float *grad_at = (__global const float *)ADDRESS(tensors[t].grad_at);
+      const long keys_at_count = keys_at[0];
+      const long keys_at_shift = keys_at[1];
+      const long width = tensors[t].width;
+      const int present_0 = scalars[t].h_present != 0;
+      const int v_4 = scalars[t].h_value != 0;
+      const float weight_decay_6 = scalars[t].h_weight_decay;
+      const float v_11 = scalars[t].h_value2;
+      const float lr_16 = scalars[t].h_lr;
+      const float eps_18 = scalars[t].h_eps;
+      const long length = MAX((keys_at_count + 63) / 64, tensors[t].chunk);
+      const long x0 = MIN(chunk * length, keys_at_count);
+      const int x1 = 0 < x0;
+      const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
+      const long x2 = MIN((chunk + 1) * length, keys_at_count);
+      const int x3 = 0 < x2;
+      const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
+      long ahead = begin;
+      long keys_at_first = begin;
+      while (keys_at_first < end) {
+        const long row = keys_at[keys_at_first + 2] >> keys_at_shift;
+        const long keys_at_last = first_key_from(keys_at, keys_at_count, keys_at_shift, keys_at_first + 1, row + 1);
+        ahead = MAX(ahead, keys_at_last);
+        while (ahead < MIN(keys_at_last + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)), end)) {
+          const long later = keys_at[ahead + 2] >> keys_at_shift;
+          const long x4 = keys_at[ahead + 2];
+          const long position = x4 - ((x4 >> keys_at_shift) << keys_at_shift);
+          for (long line = 0; line < MIN(width * 4, 512); line += 64) {
+            PREFETCH(weight_at + later * width, line);
+          }
+          PREFETCH(weight_at + later * width, MIN(width * 4, 512) - 1);
+          for (long line = 0; line < MIN(width * 4, 512); line += 64) {
+            PREFETCH(sum_at + later * width, line);
+          }
+          PREFETCH(sum_at + later * width, MIN(width * 4, 512) - 1);
+          for (long line = 0; line < MIN(width * 4, 512); line += 64) {
+            PREFETCH(grad_at + position * width, line);
+          }
+          PREFETCH(grad_at + position * width, MIN(width * 4, 512) - 1);
+          ahead = ahead + 1;
+        }
+        const long row_start = row * width;
+        float16 grad_5_sums[0x1000 / 16];
+        const int grad_5_is_summed = (1 < keys_at_last - keys_at_first) && (width <= 0x1000);
+        if (grad_5_is_summed) {
+          for (long key = keys_at_first; key < keys_at_last; ++key) {
+            if (key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) < keys_at_last) {
+              for (long line = 0; line < MIN(width * 4, 512); line += 64) {
+                PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, line);
+              }
+              PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, MIN(width * 4, 512) - 1);
+            }
+            long i = 0;
+            while (i + 16 <= width) {
+              const long x5 = keys_at[key + 2];
+              grad_5_sums[i / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i / 16]) + load_float16(grad_at + (x5 - ((x5 >> keys_at_shift) << keys_at_shift)) * width + i);
+              i = i + 16;
+            }
+            if (i < width) {
+              const int n = (int)MAX(MIN(width - i, 16), 0);
+              const long x6 = keys_at[key + 2];
+              grad_5_sums[i / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i / 16]) + load_part_float16(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+            }
+          }
+        }
+        long i = 0;
+        while (i + 16 <= width) {
+          const float16 weight_2 = load_float16(weight_at + row_start + i);
+          const float16 sum_3 = load_float16(sum_at + row_start + i);
+          float16 grad_5 = (float16)(0.0f);
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i / 16];
+          } else {
+            for (long key = keys_at_first; key < keys_at_last; ++key) {
+              const long x7 = keys_at[key + 2];
+              grad_5 = grad_5 + load_float16(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i);
+            }
+          }
+          const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
+          const float16 decayed_9 = v_4 ? v_8 : grad_5;
+          const float16 v_13 = sum_3 + decayed_9 * decayed_9 / v_11;
+          const int16 v_15 = v_13 <= 0.0f;
+          const float16 v_20 = lr_16 / (sqrt_float16(v_13) + eps_18);
+          const float16 row_rate_21 = select_float16(v_15, (float16)(0.0f), v_20);
+          const float16 v_23 = weight_2 - row_rate_21 * decayed_9;
+          store_float16(weight_at + row_start + i, v_23);
+          store_float16(sum_at + row_start + i, v_13);
+          i = i + 16;
+        }
+        if (i < width) {
+          const int n = (int)MAX(MIN(width - i, 16), 0);
+          const float16 weight_2 = load_part_float16(weight_at + row_start + i, n);
+          const float16 sum_3 = load_part_float16(sum_at + row_start + i, n);
+          float16 grad_5 = (float16)(0.0f);
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i / 16];
+          } else {
+            for (long key = keys_at_first; key < keys_at_last; ++key) {
+              const long x8 = keys_at[key + 2];
+              grad_5 = grad_5 + load_part_float16(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+            }
+          }
+          const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
+          const float16 decayed_9 = v_4 ? v_8 : grad_5;
+          const float16 v_13 = sum_3 + decayed_9 * decayed_9 / v_11;
+          const int16 v_15 = v_13 <= 0.0f;
+          const float16 v_20 = lr_16 / (sqrt_float16(v_13) + eps_18);
+          const float16 row_rate_21 = select_float16(v_15, (float16)(0.0f), v_20);
+          const float16 v_23 = weight_2 - row_rate_21 * decayed_9;
+          store_part_float16(weight_at + row_start + i, n, v_23);
+          store_part_float16(sum_at + row_start + i, n, v_13);
+        }
+        keys_at_first = keys_at_last;
+      }
     }
+    ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
   }
-  if (task == tasks + workers - 1) atomic_xchg(tickets, 0);  /* the last draw of this launch */
+  if (ticket == tickets + (long)get_num_groups(0) - 1) {
+    atomic_xchg((volatile __global uint *)ADDRESS(tickets_at), 0);
+  }
 }
 
 typedef struct {
-  ulong keys_at;
-  ulong weight_at;
-  ulong sum_at;
-  ulong grad_at;
+  long keys_at;
+  long weight_at;
+  long sum_at;
+  long grad_at;
   long first_chunk;
   long size;
   long chunk;
@@ -268,87 +300,182 @@ typedef struct {
   float h_eps;
 } update_1_scalars;
 
-INLINE void update_1_chunk(
-    __global const update_1_tensor *tensor, __global const update_1_scalars *scalars,
-    long chunk BUFFER_PARAMETERS) {
-  __global const ulong *keys_at = (__global const ulong *)ADDRESS(tensor->keys_at);
-  __global float *weight_at = (__global float *)ADDRESS(tensor->weight_at);
-  __global float *sum_at = (__global float *)ADDRESS(tensor->sum_at);
-  __global const float *grad_at = (__global const float *)ADDRESS(tensor->grad_at);
-  const long width = tensor->width;
-  const int present_0 = scalars->h_present;
-  const int v_4 = scalars->h_value;
-  const float weight_decay_6 = scalars->h_weight_decay;
-  const float v_12 = scalars->h_value2;
-  const float lr_17 = scalars->h_lr;
-  const float eps_19 = scalars->h_eps;
-  const long length = MAX((KEY_COUNT(keys_at) + 63) / 64, tensor->chunk);
-  const long begin = start_of_run(keys_at, chunk * length);
-  const long end = present_0 ? start_of_run(keys_at, (chunk + 1) * length) : begin;
-  for (long k = begin, next, ahead = k; k < end; k = next) {
-    const int live = 1;
-    const long row = live ? KEY_ROW(keys_at, k) : 0;
-    const long keys_at_first = k, keys_at_last = end_of_run(keys_at, k);
-    for (ahead = MAX(ahead, keys_at_last); ahead < MIN(keys_at_last + KEYS_AHEAD, end); ++ahead) {
-      const long later = KEY_ROW(keys_at, ahead);
-      PREFETCH_ROW(weight_at + later * width, width);
-      PREFETCH(sum_at + later);
-      PREFETCH_ROW(grad_at + KEY_POSITION(keys_at, ahead) * width, width);
-    }
-    next = keys_at_last;
-    const int indexed_rows_1 = keys_at_first < keys_at_last;
-    const float sum_3 = live ? sum_at[row] : (float)0;
-    float16 sum5[256];
-    const int has_sum5 = keys_at_last - keys_at_first > 1 && width <= 4096;
-    if (has_sum5) sum_repeats_float32_16(sum5, grad_at, width, keys_at, keys_at_first, keys_at_last);
-    const long row_begin = row * width, row_end = row * width + width;
-    float16 row_part11 = 0.0f;
-    SWEEP(row_begin, row_end, 16, 16, 1) {
-      const float16 weight_2 = load_float16(weight_at + i, n);
-      const float16 grad_5 = has_sum5 ? sum5[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
-      const float16 v_8 = grad_5 + (weight_decay_6 * weight_2);
-      const float16 decayed_9 = v_4 ? v_8 : grad_5;
-      const float16 v_10 = decayed_9 * decayed_9;
-      row_part11 = (LANES16 < n) ? add_float16(row_part11, v_10) : row_part11;
-    }
-    const float v_11 = add_of_float16(row_part11);
-    const float v_14 = sum_3 + (v_11 / v_12);
-    const int v_16 = v_14 <= 0.0f;
-    const float v_21 = lr_17 / (sqrt_float(v_14) + eps_19);
-    const float row_rate_22 = v_16 ? 0.0f : v_21;
-    SWEEP(row_begin, row_end, 16, 16, 1) {
-      const float16 weight_2 = load_float16(weight_at + i, n);
-      const float16 grad_5 = has_sum5 ? sum5[(ulong)(i - row * width) / 16] : merge_float32_16(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
-      const float16 v_8 = grad_5 + (weight_decay_6 * weight_2);
-      const float16 decayed_9 = v_4 ? v_8 : grad_5;
-      const float16 v_24 = weight_2 - (row_rate_22 * decayed_9);
-      store_float16(weight_at + i, n, v_24);
-    }
-    sum_at[row] = v_14;
-  }
-}
-
+__attribute__((reqd_work_group_size(1, 1, 1)))
 __kernel void update_1(
-    ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
-  const long workers = get_global_size(0);
+    long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
+  FIND_BUFFERS
   __global const update_1_tensor *tensors = (__global const update_1_tensor *)ADDRESS(tensors_at);
   __global const update_1_scalars *scalars = (__global const update_1_scalars *)ADDRESS(scalars_at);
-  const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
-  volatile __global uint *tickets = (volatile __global uint *)ADDRESS(tickets_at);
-  const long grain = MIN((last_chunk - first_chunk) / (32 * workers) + 1, 32);
-  const long tasks = (last_chunk - first_chunk + grain - 1) / grain;
-  long task;
-  while ((task = atomic_inc(tickets)) < tasks) {
-    long chunk = first_chunk + task * grain;
+  const long grain = MIN((tensors[last].first_chunk - tensors[first].first_chunk) / ((long)get_num_groups(0) * 32) + 1, 32);
+  const long tickets = (tensors[last].first_chunk - tensors[first].first_chunk + (grain - 1)) / grain;
+  long ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
+  while (ticket < tickets) {
+    const long start = tensors[first].first_chunk + ticket * grain;
     int t = first;
-    for (int above = last; above - t > 1;) {
+    int above = last;
+    while (1 < above - t) {
       const int middle = t + (above - t) / 2;
-      if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
+      const int is_later = tensors[middle].first_chunk <= start;
+      t = is_later ? middle : t;
+      above = is_later ? above : middle;
     }
-    for (const long stop = MIN(chunk + grain, last_chunk); chunk < stop; ++chunk) {
-      t += chunk == tensors[t + 1].first_chunk;
-      update_1_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk BUFFERS);
+    for (long task = start; task < MIN(start + grain, tensors[last].first_chunk); ++task) {
+      t = t + (task == tensors[t + 1].first_chunk ? 1 : 0);
+      const long chunk = task - tensors[t].first_chunk;
+      __global const long *keys_at = (__global const long *)ADDRESS(tensors[t].keys_at);
+      __global float *weight_at = (__global float *)ADDRESS(tensors[t].weight_at);
+      __global float *sum_at = (__global float *)ADDRESS(tensors[t].sum_at);
+      __global const float *grad_at = (__global const float *)ADDRESS(tensors[t].grad_at);
+      const long keys_at_count = keys_at[0];
+      const long keys_at_shift = keys_at[1];
+      const long width = tensors[t].width;
+      const int present_0 = scalars[t].h_present != 0;
+      const int v_4 = scalars[t].h_value != 0;
+      const float weight_decay_6 = scalars[t].h_weight_decay;
+      const float v_12 = scalars[t].h_value2;
+      const float lr_17 = scalars[t].h_lr;
+      const float eps_19 = scalars[t].h_eps;
+      const long length = MAX((keys_at_count + 63) / 64, tensors[t].chunk);
+      const long x0 = MIN(chunk * length, keys_at_count);
+      const int x1 = 0 < x0;
+      const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
+      const long x2 = MIN((chunk + 1) * length, keys_at_count);
+      const int x3 = 0 < x2;
+      const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
+      long ahead = begin;
+      long keys_at_first = begin;
+      while (keys_at_first < end) {
+        const long row = keys_at[keys_at_first + 2] >> keys_at_shift;
+        const long keys_at_last = first_key_from(keys_at, keys_at_count, keys_at_shift, keys_at_first + 1, row + 1);
+        ahead = MAX(ahead, keys_at_last);
+        while (ahead < MIN(keys_at_last + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)), end)) {
+          const long later = keys_at[ahead + 2] >> keys_at_shift;
+          const long x4 = keys_at[ahead + 2];
+          const long position = x4 - ((x4 >> keys_at_shift) << keys_at_shift);
+          for (long line = 0; line < MIN(width * 4, 512); line += 64) {
+            PREFETCH(weight_at + later * width, line);
+          }
+          PREFETCH(weight_at + later * width, MIN(width * 4, 512) - 1);
+          PREFETCH(sum_at + later, 0);
+          for (long line = 0; line < MIN(width * 4, 512); line += 64) {
+            PREFETCH(grad_at + position * width, line);
+          }
+          PREFETCH(grad_at + position * width, MIN(width * 4, 512) - 1);
+          ahead = ahead + 1;
+        }
+        const long row_start = row * width;
+        const float sum_3 = sum_at[row];
+        float16 grad_5_sums[0x1000 / 16];
+        const int grad_5_is_summed = (1 < keys_at_last - keys_at_first) && (width <= 0x1000);
+        if (grad_5_is_summed) {
+          for (long key = keys_at_first; key < keys_at_last; ++key) {
+            if (key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) < keys_at_last) {
+              for (long line = 0; line < MIN(width * 4, 512); line += 64) {
+                PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, line);
+              }
+              PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, MIN(width * 4, 512) - 1);
+            }
+            long i2 = 0;
+            while (i2 + 16 <= width) {
+              const long x5 = keys_at[key + 2];
+              grad_5_sums[i2 / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i2 / 16]) + load_float16(grad_at + (x5 - ((x5 >> keys_at_shift) << keys_at_shift)) * width + i2);
+              i2 = i2 + 16;
+            }
+            if (i2 < width) {
+              const int n = (int)MAX(MIN(width - i2, 16), 0);
+              const long x6 = keys_at[key + 2];
+              grad_5_sums[i2 / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i2 / 16]) + load_part_float16(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i2, n);
+            }
+          }
+        }
+        float16 row_part11 = (float16)(0.0f);
+        long i = 0;
+        while (i + 16 <= width) {
+          const float16 weight_2 = load_float16(weight_at + row_start + i);
+          float16 grad_5 = (float16)(0.0f);
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i / 16];
+          } else {
+            for (long key = keys_at_first; key < keys_at_last; ++key) {
+              const long x7 = keys_at[key + 2];
+              grad_5 = grad_5 + load_float16(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i);
+            }
+          }
+          const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
+          const float16 decayed_9 = v_4 ? v_8 : grad_5;
+          const float16 v_10 = decayed_9 * decayed_9;
+          row_part11 = row_part11 + v_10;
+          i = i + 16;
+        }
+        if (i < width) {
+          const int n = (int)MAX(MIN(width - i, 16), 0);
+          const float16 weight_2 = load_part_float16(weight_at + row_start + i, n);
+          float16 grad_5 = (float16)(0.0f);
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i / 16];
+          } else {
+            for (long key = keys_at_first; key < keys_at_last; ++key) {
+              const long x8 = keys_at[key + 2];
+              grad_5 = grad_5 + load_part_float16(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+            }
+          }
+          const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
+          const float16 decayed_9 = v_4 ? v_8 : grad_5;
+          const float16 v_10 = decayed_9 * decayed_9;
+          row_part11 = select_float16((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) < n, row_part11 + v_10, row_part11);
+        }
+        UNROLL for (long halving = 0; halving < 4; ++halving) {
+          if (1 < (16 >> halving)) {
+            row_part11 = evens_float16(row_part11, row_part11) + odds_float16(row_part11, row_part11);
+          }
+        }
+        const float v_11 = row_part11.s0;
+        const float v_14 = sum_3 + v_11 / v_12;
+        const int v_16 = v_14 <= 0.0f;
+        const float v_21 = lr_17 / (sqrt(v_14) + eps_19);
+        const float row_rate_22 = v_16 ? 0.0f : v_21;
+        long i2 = 0;
+        while (i2 + 16 <= width) {
+          const float16 weight_2 = load_float16(weight_at + row_start + i2);
+          float16 grad_5 = (float16)(0.0f);
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i2 / 16];
+          } else {
+            for (long key = keys_at_first; key < keys_at_last; ++key) {
+              const long x9 = keys_at[key + 2];
+              grad_5 = grad_5 + load_float16(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i2);
+            }
+          }
+          const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
+          const float16 decayed_9 = v_4 ? v_8 : grad_5;
+          const float16 v_24 = weight_2 - row_rate_22 * decayed_9;
+          store_float16(weight_at + row_start + i2, v_24);
+          i2 = i2 + 16;
+        }
+        if (i2 < width) {
+          const int n = (int)MAX(MIN(width - i2, 16), 0);
+          const float16 weight_2 = load_part_float16(weight_at + row_start + i2, n);
+          float16 grad_5 = (float16)(0.0f);
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i2 / 16];
+          } else {
+            for (long key = keys_at_first; key < keys_at_last; ++key) {
+              const long x10 = keys_at[key + 2];
+              grad_5 = grad_5 + load_part_float16(grad_at + (x10 - ((x10 >> keys_at_shift) << keys_at_shift)) * width + i2, n);
+            }
+          }
+          const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
+          const float16 decayed_9 = v_4 ? v_8 : grad_5;
+          const float16 v_24 = weight_2 - row_rate_22 * decayed_9;
+          store_part_float16(weight_at + row_start + i2, n, v_24);
+        }
+        sum_at[row] = v_14;
+        keys_at_first = keys_at_last;
+      }
     }
+    ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
   }
-  if (task == tasks + workers - 1) atomic_xchg(tickets, 0);  /* the last draw of this launch */
+  if (ticket == tickets + (long)get_num_groups(0) - 1) {
+    atomic_xchg((volatile __global uint *)ADDRESS(tickets_at), 0);
+  }
 }

@@ -5,24 +5,22 @@
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define NATIVE
 #define CONVERT(x, type) __builtin_convertvector(x, type)
-#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address))
+#define PREFETCH(p, bytes) __builtin_prefetch((const void *)((size_t)(p) + (bytes)))
 #else
 #define CONVERT(x, type) convert_##type(x)
-#define PREFETCH(address) prefetch((__global const char *)(size_t)(address), 1)
+#define PREFETCH(p, bytes) prefetch((__global const char *)(p) + (bytes), 1)
+#endif
+#ifdef __AVX512F__
+#define REGISTER_BYTES 2048
+#else
+#define REGISTER_BYTES 512
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
-
-/* Visits elements [begin, end) as vectors at i, each holding n of them: first WHOLE vectors, then
-   the rest lane by lane. The outer loop unrolls, so n is a constant where it matters. */
-#define WHOLE 32
-#define SWEEP(begin, end, lanes, step, aligned) \
-  UNROLL \
-  for (long rest = 0, i = (begin); rest < 2; ++rest) \
-    for (int n; n = rest ? MIN((end) - i, lanes) : WHOLE, \
-                rest ? i < (end) : (aligned) && i + (lanes) <= (end); i += (step))
+#define INFINITE INFINITY
+#define NOT_A_NUMBER NAN
 
 /* A table entry is (the number of a buffer argument << 48) + a signed offset in bytes. */
 #define BUFFER_PARAMETERS \
@@ -32,73 +30,18 @@
   , __global char *b12, __global char *b13, __global char *b14, __global char *b15 \
   , __global char *b16, __global char *b17, __global char *b18, __global char *b19 \
   , __global char *b20, __global char *b21, __global char *b22, __global char *b23
-#define BUFFERS \
-  , b0, b1, b2, b3, b4, b5, b6, b7, b8, b9, b10, b11, b12, b13, b14, b15 \
-  , b16, b17, b18, b19, b20, b21, b22, b23
-#define SLOT(entry) (((entry) + (1ul << 47)) >> 48)
-#define OFFSET(entry) ((long)((entry) - (SLOT(entry) << 48)))
-#define ADDRESS(entry) (buffer(SLOT(entry) BUFFERS) + OFFSET(entry))
+#define FIND_BUFFERS __global char *__local buffers[24]; if (get_local_id(0) == 0) { \
+   buffers[0] = b0; buffers[1] = b1; buffers[2] = b2; buffers[3] = b3; \
+   buffers[4] = b4; buffers[5] = b5; buffers[6] = b6; buffers[7] = b7; \
+   buffers[8] = b8; buffers[9] = b9; buffers[10] = b10; buffers[11] = b11; \
+   buffers[12] = b12; buffers[13] = b13; buffers[14] = b14; buffers[15] = b15; \
+   buffers[16] = b16; buffers[17] = b17; buffers[18] = b18; buffers[19] = b19; \
+   buffers[20] = b20; buffers[21] = b21; buffers[22] = b22; buffers[23] = b23; } \
+  barrier(CLK_LOCAL_MEM_FENCE);
+#define SLOT(entry) (((entry) + (1l << 47)) >> 48)
+#define ADDRESS(entry) (buffers[SLOT(entry)] + ((entry) - (SLOT(entry) << 48)))
 
-INLINE __global char *buffer(int slot BUFFER_PARAMETERS) {
-  switch (slot) {
-   case 1: return b1; case 2: return b2; case 3: return b3; case 4: return b4;
-   case 5: return b5; case 6: return b6; case 7: return b7; case 8: return b8;
-   case 9: return b9; case 10: return b10; case 11: return b11; case 12: return b12;
-   case 13: return b13; case 14: return b14; case 15: return b15; case 16: return b16;
-   case 17: return b17; case 18: return b18; case 19: return b19; case 20: return b20;
-   case 21: return b21; case 22: return b22; case 23: return b23;
-  }
-  return b0;
-}
-
-#define GROUP_SIZE 256
-
-/* A sparse gradient's keys: their count, a shift, then (row << shift | position), ascending. */
-#define KEY_COUNT(keys) ((long)(keys)[0])
-#define KEY_ROW(keys, k) ((long)((keys)[2 + (k)] >> (keys)[1]))
-#define KEY_POSITION(keys, k) ((long)((keys)[2 + (k)] & ((1ul << (keys)[1]) - 1)))
-
-INLINE long first_key_from(__global const ulong *keys, long low, long row) {
-  const long count = KEY_COUNT(keys);
-  long step = 1;
-  for (; low + step <= count && KEY_ROW(keys, low + step - 1) < row; step *= 2) low += step;
-  for (step /= 2; step; step /= 2)
-    if (low + step <= count && KEY_ROW(keys, low + step - 1) < row) low += step;
-  return low;
-}
-
-INLINE long end_of_run(__global const ulong *keys, long k) {
-  const long row = KEY_ROW(keys, k++);
-  return k < KEY_COUNT(keys) && KEY_ROW(keys, k) == row ? first_key_from(keys, k + 1, row + 1) : k;
-}
-
-INLINE long start_of_run(__global const ulong *keys, long k) {
-  if (k >= KEY_COUNT(keys)) return KEY_COUNT(keys);
-  return k ? end_of_run(keys, k - 1) : 0;
-}
-
-#define KEYS_AHEAD (width <= 32 ? 32 : width <= 64 ? 16 : 8)
-#define PREFETCH_ROW(row, width) prefetch_bytes((size_t)(row), (width) * sizeof *(row))
-INLINE void prefetch_bytes(size_t start, size_t count) {
-  for (size_t line = start & -64; line < start + MIN(count, 512); line += 64) PREFETCH(line);
-}
-
-#define LOAD_float4(p) (*(__global const float4 *)(p))
-#define STORE_float4(p, x) (*(__global float4 *)(p) = (x))
-
-INLINE float4 load_float4(__global const float *p, int n) {
-  if (n == WHOLE) return LOAD_float4(p);
-  float4 x = 0;
-  UNROLL for (int k = 0; k < 4; ++k) if (k < n) ((float *)&x)[k] = p[k];
-  return x;
-}
-
-INLINE float4 merge_float32_4(__global const float *values, int n,
-    long width, __global const ulong *keys, long first, long last) {
-  float4 sum = 0;
-  for (long k = first, i = 0; k < last; ++k) sum += load_float4(values + KEY_POSITION(keys, k) * width + i, n);
-  return sum;
-}
+INLINE float4 load_aligned_float4(__global const float *p) { return CONVERT(*(__global const float4 *)p, float4); }
 
 INLINE float4 sqrt_float4(float4 x) {
 #ifdef NATIVE
@@ -109,50 +52,58 @@ INLINE float4 sqrt_float4(float4 x) {
 #endif
 }
 
-INLINE void store_float4(__global float *p, int n, float4 x) {
-  if (n == WHOLE) STORE_float4(p, x);
-  else UNROLL for (int k = 0; k < 4; ++k) if (k < n) p[k] = ((float *)&x)[k];
-}
-INLINE float4 add_float4(float4 a, float4 b) { return a + b; }
-#define LANES4 (int4)(0, 1, 2, 3)
-INLINE float2 add_float2(float2 a, float2 b) { return a + b; }
-INLINE float add_float(float a, float b) { return a + b; }
-INLINE float add_of_float2(float2 x) { return add_float(x.lo, x.hi); }
-INLINE float add_of_float4(float4 x) { return add_of_float2(add_float2(x.lo, x.hi)); }
+INLINE float4 select_float4(int4 mask, float4 a, float4 b) { return mask ? a : b; }
 
-INLINE float add_of_team_float(__local ulong *memory, int team, float x) {
-  __local float *shared = (__local float *)memory;
-  const int item = get_local_id(0), member = item & (team - 1);
-  shared[item] = x;
-  for (int distance = team / 2; distance; distance /= 2) {
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if (member < distance) shared[item] = add_float(shared[item], shared[item + distance]);
+INLINE void store_aligned_float4(__global float *p, float4 x) { *(__global float4 *)p = CONVERT(x, float4); }
+
+INLINE float4 load_part_float4(__global const float *p, int n) {
+  float4 x = 0;
+  UNROLL for (int k = 0; k < 4; ++k) if (k < n) ((float *)&x)[k] = p[k];
+  return CONVERT(x, float4);
+}
+
+INLINE void store_part_float4(__global float *p, int n, float4 x) {
+  const float4 stored = CONVERT(x, float4);
+  UNROLL for (int k = 0; k < 4; ++k) if (k < n) p[k] = ((float *)&stored)[k];
+}
+
+INLINE float4 evens_float4(float4 a, float4 b) { return (float4)(a.even, b.even); }
+
+INLINE float4 odds_float4(float4 a, float4 b) { return (float4)(a.odd, b.odd); }
+
+INLINE long first_key_from(__global const long *keys, long keys_count, long keys_shift, long start, long row) {
+  long low = start;
+  long step = 1;
+  const long x0 = low + step - 1;
+  const int x1 = x0 < keys_count;
+  int before = x1 && (((x1 ? keys[x0 + 2] : 0) >> keys_shift) < row);
+  while (0 < (before ? 1 : 0)) {
+    low = before ? low + step : low;
+    step = before ? step * 2 : step;
+    const long x2 = low + step - 1;
+    const int x3 = x2 < keys_count;
+    before = x3 && (((x3 ? keys[x2 + 2] : 0) >> keys_shift) < row);
   }
-  barrier(CLK_LOCAL_MEM_FENCE);
-  x = shared[item - member];
-  barrier(CLK_LOCAL_MEM_FENCE);
-  return x;
-}
-
-INLINE float sqrt_float(float x) {
-#ifdef NATIVE
-  UNROLL for (int k = 0; k < 1; ++k) ((float *)&x)[k] = __builtin_sqrtf(((float *)&x)[k]);
-  return x;
-#else
-  return sqrt(x);
-#endif
+  while (1 < step) {
+    step = MAX(step / 2, 1);
+    const long x4 = low + step - 1;
+    const int x5 = x4 < keys_count;
+    before = x5 && (((x5 ? keys[x4 + 2] : 0) >> keys_shift) < row);
+    low = before ? low + step : low;
+  }
+  return low;
 }
 
 typedef struct {
-  ulong keys_at;
-  ulong weight_at;
-  ulong sum_at;
-  ulong grad_at;
+  long keys_at;
+  long weight_at;
+  long sum_at;
+  long grad_at;
   long first_chunk;
   long size;
   long chunk;
   long width;
-  long team;
+  long row_threads;
 } update_0_tensor;
 
 typedef struct {
@@ -164,79 +115,106 @@ typedef struct {
   float h_eps;
 } update_0_scalars;
 
-INLINE void update_0_chunk(
-    __global const update_0_tensor *tensor, __global const update_0_scalars *scalars,
-    long chunk, __local ulong *shared BUFFER_PARAMETERS) {
-  __global const ulong *keys_at = (__global const ulong *)ADDRESS(tensor->keys_at);
-  __global float *weight_at = (__global float *)ADDRESS(tensor->weight_at);
-  __global float *sum_at = (__global float *)ADDRESS(tensor->sum_at);
-  __global const float *grad_at = (__global const float *)ADDRESS(tensor->grad_at);
-  const long width = tensor->width;
-  const int team = tensor->team;
-  const int member = get_local_id(0) & (team - 1);
-  const int aligned = ((tensor->weight_at | tensor->sum_at | tensor->grad_at | width * 4) & 15) == 0;
-  const int present_0 = scalars->h_present;
-  const int v_4 = scalars->h_value;
-  const float weight_decay_6 = scalars->h_weight_decay;
-  const float v_11 = scalars->h_value2;
-  const float lr_16 = scalars->h_lr;
-  const float eps_18 = scalars->h_eps;
-  const long length = MAX((KEY_COUNT(keys_at) + 1023) / 1024, GROUP_SIZE / team);
-  const long begin = start_of_run(keys_at, chunk * length);
-  const long end = present_0 ? start_of_run(keys_at, (chunk + 1) * length) : begin;
-  for (long at = begin; at < end; at += GROUP_SIZE / team) {
-    const long k = at + get_local_id(0) / team;
-    const int live = k < end && (k == begin || KEY_ROW(keys_at, k) != KEY_ROW(keys_at, k - 1));
-    const long row = live ? KEY_ROW(keys_at, k) : 0;
-    const long keys_at_first = k, keys_at_last = live ? end_of_run(keys_at, k) : k;
-    const int indexed_rows_1 = keys_at_first < keys_at_last;
-    const int active = live;
-    const long row_begin = row * width, row_end = row * width + (active ? width : 0);
-    SWEEP(row_begin + member * 4, row_end, 4, team * 4, aligned) {
-      const float4 weight_2 = load_float4(weight_at + i, n);
-      const float4 sum_3 = load_float4(sum_at + i, n);
-      const float4 grad_5 = merge_float32_4(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
-      const float4 v_8 = grad_5 + (weight_decay_6 * weight_2);
-      const float4 decayed_9 = v_4 ? v_8 : grad_5;
-      const float4 v_13 = sum_3 + ((decayed_9 * decayed_9) / v_11);
-      const int4 v_15 = v_13 <= (float4)(0.0f);
-      const float4 v_20 = lr_16 / (sqrt_float4(v_13) + eps_18);
-      const float4 row_rate_21 = v_15 ? (float4)(0.0f) : v_20;
-      const float4 v_23 = weight_2 - (row_rate_21 * decayed_9);
-      store_float4(weight_at + i, n, v_23);
-      store_float4(sum_at + i, n, v_13);
-    }
-  }
-}
-
-__attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
+__attribute__((reqd_work_group_size(256, 1, 1)))
 __kernel void update_0(
-    ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
+    long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
+  FIND_BUFFERS
   __global const update_0_tensor *tensors = (__global const update_0_tensor *)ADDRESS(tensors_at);
   __global const update_0_scalars *scalars = (__global const update_0_scalars *)ADDRESS(scalars_at);
-  const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
-  __local ulong shared[256];
-  const long groups = get_num_groups(0);
-  for (long chunk = first_chunk + get_group_id(0); chunk < last_chunk; chunk += groups) {
+  for (long task = tensors[first].first_chunk + (long)get_group_id(0); task < tensors[last].first_chunk; task += (long)get_num_groups(0)) {
     int t = first;
-    for (int above = last; above - t > 1;) {
+    int above = last;
+    while (1 < above - t) {
       const int middle = t + (above - t) / 2;
-      if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
+      const int is_later = tensors[middle].first_chunk <= task;
+      t = is_later ? middle : t;
+      above = is_later ? above : middle;
     }
-    update_0_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk, shared BUFFERS);
+    const long chunk = task - tensors[t].first_chunk;
+    const int sharers = (int)tensors[t].row_threads;
+    const int member = (int)get_local_id(0) & (sharers - 1);
+    const int aligned = ((tensors[t].width & 3) | (tensors[t].weight_at & 15) | (tensors[t].sum_at & 15) | (tensors[t].grad_at & 15)) == 0;
+    __global const long *keys_at = (__global const long *)ADDRESS(tensors[t].keys_at);
+    __global float *weight_at = (__global float *)ADDRESS(tensors[t].weight_at);
+    __global float *sum_at = (__global float *)ADDRESS(tensors[t].sum_at);
+    __global const float *grad_at = (__global const float *)ADDRESS(tensors[t].grad_at);
+    const long keys_at_count = keys_at[0];
+    const long keys_at_shift = keys_at[1];
+    const long width = tensors[t].width;
+    const int present_0 = scalars[t].h_present != 0;
+    const int v_4 = scalars[t].h_value != 0;
+    const float weight_decay_6 = scalars[t].h_weight_decay;
+    const float v_11 = scalars[t].h_value2;
+    const float lr_16 = scalars[t].h_lr;
+    const float eps_18 = scalars[t].h_eps;
+    const long length = MAX((keys_at_count + 1023) / 1024, tensors[t].chunk);
+    const long x0 = MIN(chunk * length, keys_at_count);
+    const int x1 = 0 < x0;
+    const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
+    const long x2 = MIN((chunk + 1) * length, keys_at_count);
+    const int x3 = 0 < x2;
+    const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
+    for (long at = begin; at < end; at += (long)(256 / sharers)) {
+      const long own = at + (long)((int)get_local_id(0) / sharers);
+      const long row = (own < end ? keys_at[own + 2] : 0) >> keys_at_shift;
+      const int x4 = own < end;
+      const int x5 = x4 && (begin < own);
+      const int live = x4 && !(x5 && (((x5 ? keys_at[own - 1 + 2] : 0) >> keys_at_shift) == row));
+      const long keys_at_first = own;
+      const long keys_at_last = live ? first_key_from(keys_at, keys_at_count, keys_at_shift, own + 1, row + 1) : own;
+      const long row_start = row * width;
+      const int active = live;
+      const long i_stop = aligned ? (active ? width : 0) & -4 : 0;
+      for (long i = (long)(member * 4); i < i_stop; i += (long)(sharers * 4)) {
+        const float4 weight_2 = load_aligned_float4(weight_at + row_start + i);
+        const float4 sum_3 = load_aligned_float4(sum_at + row_start + i);
+        float4 grad_5 = (float4)(0.0f);
+        for (long key = keys_at_first; key < keys_at_last; ++key) {
+          const long x6 = keys_at[key + 2];
+          grad_5 = grad_5 + load_aligned_float4(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i);
+        }
+        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+        const float4 decayed_9 = v_4 ? v_8 : grad_5;
+        const float4 v_13 = sum_3 + decayed_9 * decayed_9 / v_11;
+        const int4 v_15 = v_13 <= 0.0f;
+        const float4 v_20 = lr_16 / (sqrt_float4(v_13) + eps_18);
+        const float4 row_rate_21 = select_float4(v_15, (float4)(0.0f), v_20);
+        const float4 v_23 = weight_2 - row_rate_21 * decayed_9;
+        store_aligned_float4(weight_at + row_start + i, v_23);
+        store_aligned_float4(sum_at + row_start + i, v_13);
+      }
+      for (long i = i_stop + (long)member; i < (active ? width : 0); i += (long)sharers) {
+        const float4 weight_2 = load_part_float4(weight_at + row_start + i, 1);
+        const float4 sum_3 = load_part_float4(sum_at + row_start + i, 1);
+        float4 grad_5 = (float4)(0.0f);
+        for (long key = keys_at_first; key < keys_at_last; ++key) {
+          const long x7 = keys_at[key + 2];
+          grad_5 = grad_5 + load_part_float4(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i, 1);
+        }
+        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+        const float4 decayed_9 = v_4 ? v_8 : grad_5;
+        const float4 v_13 = sum_3 + decayed_9 * decayed_9 / v_11;
+        const int4 v_15 = v_13 <= 0.0f;
+        const float4 v_20 = lr_16 / (sqrt_float4(v_13) + eps_18);
+        const float4 row_rate_21 = select_float4(v_15, (float4)(0.0f), v_20);
+        const float4 v_23 = weight_2 - row_rate_21 * decayed_9;
+        store_part_float4(weight_at + row_start + i, 1, v_23);
+        store_part_float4(sum_at + row_start + i, 1, v_13);
+      }
+    }
   }
 }
 
 typedef struct {
-  ulong keys_at;
-  ulong weight_at;
-  ulong sum_at;
-  ulong grad_at;
+  long keys_at;
+  long weight_at;
+  long sum_at;
+  long grad_at;
   long first_chunk;
   long size;
   long chunk;
   long width;
-  long team;
+  long row_threads;
 } update_1_tensor;
 
 typedef struct {
@@ -248,78 +226,134 @@ typedef struct {
   float h_eps;
 } update_1_scalars;
 
-INLINE void update_1_chunk(
-    __global const update_1_tensor *tensor, __global const update_1_scalars *scalars,
-    long chunk, __local ulong *shared BUFFER_PARAMETERS) {
-  __global const ulong *keys_at = (__global const ulong *)ADDRESS(tensor->keys_at);
-  __global float *weight_at = (__global float *)ADDRESS(tensor->weight_at);
-  __global float *sum_at = (__global float *)ADDRESS(tensor->sum_at);
-  __global const float *grad_at = (__global const float *)ADDRESS(tensor->grad_at);
-  const long width = tensor->width;
-  const int team = tensor->team;
-  const int member = get_local_id(0) & (team - 1);
-  const int aligned = ((tensor->weight_at | tensor->grad_at | width * 4) & 15) == 0;
-  const int present_0 = scalars->h_present;
-  const int v_4 = scalars->h_value;
-  const float weight_decay_6 = scalars->h_weight_decay;
-  const float v_12 = scalars->h_value2;
-  const float lr_17 = scalars->h_lr;
-  const float eps_19 = scalars->h_eps;
-  const long length = MAX((KEY_COUNT(keys_at) + 1023) / 1024, GROUP_SIZE / team);
-  const long begin = start_of_run(keys_at, chunk * length);
-  const long end = present_0 ? start_of_run(keys_at, (chunk + 1) * length) : begin;
-  for (long at = begin; at < end; at += GROUP_SIZE / team) {
-    const long k = at + get_local_id(0) / team;
-    const int live = k < end && (k == begin || KEY_ROW(keys_at, k) != KEY_ROW(keys_at, k - 1));
-    const long row = live ? KEY_ROW(keys_at, k) : 0;
-    const long keys_at_first = k, keys_at_last = live ? end_of_run(keys_at, k) : k;
-    const int indexed_rows_1 = keys_at_first < keys_at_last;
-    const float sum_3 = live ? sum_at[row] : (float)0;
-    const int active = live;
-    const long row_begin = row * width, row_end = row * width + (active ? width : 0);
-    float4 row_part11 = 0.0f;
-    SWEEP(row_begin + member * 4, row_end, 4, team * 4, aligned) {
-      const float4 weight_2 = load_float4(weight_at + i, n);
-      const float4 grad_5 = merge_float32_4(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
-      const float4 v_8 = grad_5 + (weight_decay_6 * weight_2);
-      const float4 decayed_9 = v_4 ? v_8 : grad_5;
-      const float4 v_10 = decayed_9 * decayed_9;
-      row_part11 = (LANES4 < n) ? add_float4(row_part11, v_10) : row_part11;
-    }
-    const float v_11 = add_of_team_float(shared, team, add_of_float4(row_part11));
-    const float v_14 = sum_3 + (v_11 / v_12);
-    const int v_16 = v_14 <= 0.0f;
-    const float v_21 = lr_17 / (sqrt_float(v_14) + eps_19);
-    const float row_rate_22 = v_16 ? 0.0f : v_21;
-    SWEEP(row_begin + member * 4, row_end, 4, team * 4, aligned) {
-      const float4 weight_2 = load_float4(weight_at + i, n);
-      const float4 grad_5 = merge_float32_4(grad_at + (i - row * width), n, width, keys_at, keys_at_first, keys_at_last);
-      const float4 v_8 = grad_5 + (weight_decay_6 * weight_2);
-      const float4 decayed_9 = v_4 ? v_8 : grad_5;
-      const float4 v_24 = weight_2 - (row_rate_22 * decayed_9);
-      store_float4(weight_at + i, n, v_24);
-    }
-    barrier(CLK_GLOBAL_MEM_FENCE);
-    if (active && !member) {
-      sum_at[row] = v_14;
-    }
-  }
-}
-
-__attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
+__attribute__((reqd_work_group_size(256, 1, 1)))
 __kernel void update_1(
-    ulong tensors_at, ulong scalars_at, ulong tickets_at, int first, int last BUFFER_PARAMETERS) {
+    long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
+  FIND_BUFFERS
   __global const update_1_tensor *tensors = (__global const update_1_tensor *)ADDRESS(tensors_at);
   __global const update_1_scalars *scalars = (__global const update_1_scalars *)ADDRESS(scalars_at);
-  const long first_chunk = tensors[first].first_chunk, last_chunk = tensors[last].first_chunk;
-  __local ulong shared[256];
-  const long groups = get_num_groups(0);
-  for (long chunk = first_chunk + get_group_id(0); chunk < last_chunk; chunk += groups) {
+  __local float shared_float32[256];
+  for (long task = tensors[first].first_chunk + (long)get_group_id(0); task < tensors[last].first_chunk; task += (long)get_num_groups(0)) {
     int t = first;
-    for (int above = last; above - t > 1;) {
+    int above = last;
+    while (1 < above - t) {
       const int middle = t + (above - t) / 2;
-      if (tensors[middle].first_chunk <= chunk) t = middle; else above = middle;
+      const int is_later = tensors[middle].first_chunk <= task;
+      t = is_later ? middle : t;
+      above = is_later ? above : middle;
     }
-    update_1_chunk(tensors + t, scalars + t, chunk - tensors[t].first_chunk, shared BUFFERS);
+    const long chunk = task - tensors[t].first_chunk;
+    const int sharers = (int)tensors[t].row_threads;
+    const int member = (int)get_local_id(0) & (sharers - 1);
+    const int aligned = ((tensors[t].width & 3) | (tensors[t].weight_at & 15) | (tensors[t].grad_at & 15)) == 0;
+    __global const long *keys_at = (__global const long *)ADDRESS(tensors[t].keys_at);
+    __global float *weight_at = (__global float *)ADDRESS(tensors[t].weight_at);
+    __global float *sum_at = (__global float *)ADDRESS(tensors[t].sum_at);
+    __global const float *grad_at = (__global const float *)ADDRESS(tensors[t].grad_at);
+    const long keys_at_count = keys_at[0];
+    const long keys_at_shift = keys_at[1];
+    const long width = tensors[t].width;
+    const int present_0 = scalars[t].h_present != 0;
+    const int v_4 = scalars[t].h_value != 0;
+    const float weight_decay_6 = scalars[t].h_weight_decay;
+    const float v_12 = scalars[t].h_value2;
+    const float lr_17 = scalars[t].h_lr;
+    const float eps_19 = scalars[t].h_eps;
+    const long length = MAX((keys_at_count + 1023) / 1024, tensors[t].chunk);
+    const long x0 = MIN(chunk * length, keys_at_count);
+    const int x1 = 0 < x0;
+    const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
+    const long x2 = MIN((chunk + 1) * length, keys_at_count);
+    const int x3 = 0 < x2;
+    const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
+    for (long at = begin; at < end; at += (long)(256 / sharers)) {
+      const long own = at + (long)((int)get_local_id(0) / sharers);
+      const long row = (own < end ? keys_at[own + 2] : 0) >> keys_at_shift;
+      const int x4 = own < end;
+      const int x5 = x4 && (begin < own);
+      const int live = x4 && !(x5 && (((x5 ? keys_at[own - 1 + 2] : 0) >> keys_at_shift) == row));
+      const long keys_at_first = own;
+      const long keys_at_last = live ? first_key_from(keys_at, keys_at_count, keys_at_shift, own + 1, row + 1) : own;
+      const long row_start = row * width;
+      const float sum_3 = live ? sum_at[row] : 0.0f;
+      const int active = live;
+      float4 row_part11 = (float4)(0.0f);
+      const long i_stop = aligned ? (active ? width : 0) & -4 : 0;
+      for (long i = (long)(member * 4); i < i_stop; i += (long)(sharers * 4)) {
+        const float4 weight_2 = load_aligned_float4(weight_at + row_start + i);
+        float4 grad_5 = (float4)(0.0f);
+        for (long key = keys_at_first; key < keys_at_last; ++key) {
+          const long x6 = keys_at[key + 2];
+          grad_5 = grad_5 + load_aligned_float4(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i);
+        }
+        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+        const float4 decayed_9 = v_4 ? v_8 : grad_5;
+        const float4 v_10 = decayed_9 * decayed_9;
+        row_part11 = row_part11 + v_10;
+      }
+      for (long i = i_stop + (long)member; i < (active ? width : 0); i += (long)sharers) {
+        const float4 weight_2 = load_part_float4(weight_at + row_start + i, 1);
+        float4 grad_5 = (float4)(0.0f);
+        for (long key = keys_at_first; key < keys_at_last; ++key) {
+          const long x7 = keys_at[key + 2];
+          grad_5 = grad_5 + load_part_float4(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i, 1);
+        }
+        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+        const float4 decayed_9 = v_4 ? v_8 : grad_5;
+        const float4 v_10 = decayed_9 * decayed_9;
+        row_part11 = select_float4((int4)(0, 1, 2, 3) < 1, row_part11 + v_10, row_part11);
+      }
+      UNROLL for (long halving = 0; halving < 4; ++halving) {
+        if (1 < (4 >> halving)) {
+          row_part11 = evens_float4(row_part11, row_part11) + odds_float4(row_part11, row_part11);
+        }
+      }
+      const float v_11_own = row_part11.s0;
+      ((__local float *)shared_float32)[(int)get_local_id(0)] = v_11_own;
+      int v_11_distance = sharers / 2;
+      while (0 < v_11_distance) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (member < v_11_distance) {
+          ((__local float *)shared_float32)[(int)get_local_id(0)] = ((__local float *)shared_float32)[(int)get_local_id(0)] + ((__local float *)shared_float32)[(int)get_local_id(0) + v_11_distance];
+        }
+        v_11_distance = v_11_distance / 2;
+      }
+      barrier(CLK_LOCAL_MEM_FENCE);
+      const float v_11 = ((__local float *)shared_float32)[(int)get_local_id(0) - member];
+      barrier(CLK_LOCAL_MEM_FENCE);
+      const float v_14 = sum_3 + v_11 / v_12;
+      const int v_16 = v_14 <= 0.0f;
+      const float v_21 = lr_17 / (sqrt(v_14) + eps_19);
+      const float row_rate_22 = v_16 ? 0.0f : v_21;
+      const long i2_stop = aligned ? (active ? width : 0) & -4 : 0;
+      for (long i2 = (long)(member * 4); i2 < i2_stop; i2 += (long)(sharers * 4)) {
+        const float4 weight_2 = load_aligned_float4(weight_at + row_start + i2);
+        float4 grad_5 = (float4)(0.0f);
+        for (long key = keys_at_first; key < keys_at_last; ++key) {
+          const long x8 = keys_at[key + 2];
+          grad_5 = grad_5 + load_aligned_float4(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i2);
+        }
+        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+        const float4 decayed_9 = v_4 ? v_8 : grad_5;
+        const float4 v_24 = weight_2 - row_rate_22 * decayed_9;
+        store_aligned_float4(weight_at + row_start + i2, v_24);
+      }
+      for (long i2 = i2_stop + (long)member; i2 < (active ? width : 0); i2 += (long)sharers) {
+        const float4 weight_2 = load_part_float4(weight_at + row_start + i2, 1);
+        float4 grad_5 = (float4)(0.0f);
+        for (long key = keys_at_first; key < keys_at_last; ++key) {
+          const long x9 = keys_at[key + 2];
+          grad_5 = grad_5 + load_part_float4(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i2, 1);
+        }
+        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+        const float4 decayed_9 = v_4 ? v_8 : grad_5;
+        const float4 v_24 = weight_2 - row_rate_22 * decayed_9;
+        store_part_float4(weight_at + row_start + i2, 1, v_24);
+      }
+      barrier(CLK_GLOBAL_MEM_FENCE);
+      if (active && (member == 0)) {
+        sum_at[row] = v_14;
+      }
+    }
   }
 }

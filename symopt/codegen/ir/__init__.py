@@ -1,0 +1,1 @@
+"""The kernel IR: typed values on blocks of elements, and the statements around them."""

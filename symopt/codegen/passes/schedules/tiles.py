@@ -1,0 +1,176 @@
+"""Matrix products: how each schedule computes a tile, which the loops over rows then read.
+
+So whatever elementwise work follows a product is done while its tile is at hand.
+"""
+
+from collections.abc import Callable
+
+from symopt.codegen.ir import values as ir
+from symopt.codegen.ir.statements import (
+    Allocate,
+    Assign,
+    Code,
+    Do,
+    For,
+    If,
+    Let,
+    Store,
+    Tile,
+    map_values,
+    replace_each,
+)
+from symopt.codegen.ir.values import LANE, LANE_COUNT, LANES, ROWS, ZERO, Access, Buffer, Value
+from symopt.codegen.passes.schedules.sweeps import ONE, whole
+from symopt.codegen.target import Target
+from symopt.graph.node import INT32, INT64
+
+THREAD = Value("thread", (), INT32)
+BARRIER = Do(Value("barrier", (), INT64, attr="local"))
+ROW_NUMBER = Value("row_number", (), INT64, ROWS)
+
+_PANEL_STEPS = 128
+_MOST_DOWN, _MOST_SUMS = 8, 16
+_STAGED_STEPS = 16
+_FIRST, _STEPS, _STEP = map(ir.variable, ("first_step", "steps", "step"))
+
+
+def _with_tile(code: Code, compute: Code, read: Callable[[Value, Value], Value]) -> Code:
+    code = replace_each(code, Tile, lambda _: compute)
+    return map_values(code, lambda x: read(*x.args) if x.op == "tile" else x, {})
+
+
+def _fma(a: Value, b: Value, c: Value) -> Value:
+    return Value("fma", (a, b, c), c.dtype, c.axes)
+
+
+def in_registers(code: Code, tile: Tile, rows: int) -> Code:
+    """For a CPU. Each sum runs through the depth in order, whatever the registers hold."""
+    dtype = tile.factors[1].dtype
+    totals, panel, sums = (
+        Buffer(n, dtype, "private", axes=LANES) for n in ("tile", "panel", "sums")
+    )
+    top, part, r, v, down, along = map(ir.variable, ("top", "part", "r", "v", "down", "along"))
+    vectors = (ZERO + tile.columns) // LANE_COUNT
+    registers = Value("register_bytes", (), INT64) // (LANE_COUNT * dtype.itemsize)
+    most_down = 1 if tile.factors[0].op == "const" else _MOST_DOWN
+
+    def each_sum(before: Code, inner: Code) -> For:
+        return For(r, ZERO, down, ONE, [*before, For(v, ZERO, along, ONE, inner, True)], True)
+
+    own, factor = r * along + v, ir.variable("factor", dtype)
+    place = (top - tile.begin + r) * vectors + part + v
+    left = Let(factor, ir.substituted(tile.factors[0], {tile.step: _FIRST + _STEP}))
+    read_left: Code = [left]
+    if most_down > 1:
+        read_left.insert(0, Let(tile.row, ir.minimum(top + r, tile.end - 1)))
+    product = _fma(factor, ir.load(panel, _STEP * vectors + part + v), ir.load(sums, own))
+    total = ir.where(_FIRST > 0, ir.load(totals, place) + ir.load(sums, own), ir.load(sums, own))
+    block: Code = [
+        Allocate(sums, ZERO + _MOST_SUMS),
+        each_sum([], [Store(Access(sums), own, ir.const(0, dtype))]),
+        For(_STEP, ZERO, _STEPS, ONE, [each_sum(read_left, [Store(Access(sums), own, product)])]),
+        each_sum([], [Store(Access(totals), place, total)]),
+    ]
+    one_panel: Code = [
+        Let(_STEPS, ir.minimum(tile.depth - _FIRST, _PANEL_STEPS)),
+        Allocate(panel, vectors * _PANEL_STEPS),
+        _pack(tile, panel, vectors),
+        For(top, tile.begin, tile.end, down, [For(part, ZERO, vectors, along, block)]),
+    ]
+    panels = For(_FIRST, ZERO, ir.maximum(tile.depth, 1), ZERO + _PANEL_STEPS, one_panel)
+    compute: Code = [
+        Allocate(totals, vectors * rows),
+        Let(along, ir.maximum(ir.minimum(vectors, registers // 8), 1)),
+        Let(down, ir.maximum(ir.minimum(registers // 2 // along, most_down), 1)),
+        If(tile.left < tile.width, [panels]),
+    ]
+    return _with_tile(code, compute, lambda i, j: ir.load(totals, i * vectors + j // LANE_COUNT))
+
+
+def _pack(tile: Tile, panel: Buffer, vectors: Value) -> For:
+    """Copies the right factor's share of a tile to where it is read in order."""
+    step, place = Let(tile.step, _FIRST + _STEP), ir.variable("place")
+    if tile.right_block is None:
+        store = Store(Access(panel.elements), _STEP * tile.columns + place, tile.factors[1])
+        column = Let(tile.column, ir.minimum(tile.left + place, tile.width - 1))
+        steps = For(_STEP, ZERO, _STEPS, ONE, [step, store])
+        return For(place, ZERO, ZERO + tile.columns, ONE, [column, steps])
+    copy: Code = [Store(Access(panel), _STEP * vectors + place, tile.right_block)]
+    left = ir.maximum(tile.width - tile.column, 0)
+    block: Code = [
+        Let(tile.column, tile.left + place * LANE_COUNT),
+        If(
+            left >= LANE_COUNT,
+            whole(copy, tile.count),
+            [Let(tile.count, left.astype(INT32)), *copy],
+        ),
+    ]
+    return For(_STEP, ZERO, _STEPS, ONE, [step, For(place, ZERO, vectors, ONE, block)])
+
+
+def in_local_memory(code: Code, tile: Tile, target: Target) -> tuple[Allocate, Code]:
+    """For a work-group. Both factors pass through local memory, and then the tile lies there."""
+    dtype, size, rows = tile.factors[1].dtype, target.group_size, target.tile_rows
+    memory, across = Buffer("tile", dtype, "local", axes=LANES), tile.columns // target.lanes
+    lefts = _STAGED_STEPS * tile.columns  # the left factor's place; odd strides avoid conflicts
+    length = max(rows * tile.columns, lefts + _STAGED_STEPS * (rows + 1))
+    item, step, place = (ir.variable(name, INT32) for name in ("item", "step", "place"))
+
+    def stage(side: int, places: int, along_depth: bool, to: Value) -> For:
+        """Neighbouring threads read neighbouring elements."""
+        own, start, end = [(tile.row, tile.begin, tile.end), (tile.column, tile.left, tile.width)][
+            side
+        ]
+        fast, slow, count = (step, place, _STAGED_STEPS) if along_depth else (place, step, places)
+        exists = (tile.step < tile.depth) & (own < end)
+        inner: Code = [
+            Let(fast, item % count),
+            Let(slow, item // count),
+            Let(tile.step, _FIRST + step.astype(INT64)),
+            Let(own, start + place.astype(INT64)),
+            Store(Access(memory.elements), to, ir.guarded(tile.factors[side], exists)),
+        ]
+        return For(
+            item, THREAD, ir.const(_STAGED_STEPS * places, INT32), ir.const(size, INT32), inner
+        )
+
+    sums = {ir.variable(f"sum{k}", dtype, LANES): k * size for k in range(rows * across // size)}
+    add: Code = []
+    for total, offset in sums.items():
+        left = ir.load(memory.elements, step * (rows + 1) + (THREAD + offset) // across + lefts)
+        right = ir.load(memory, step * across + (THREAD + offset % across) % across)
+        add.append(Assign(total, _fma(left, right, total)))
+    zero = ir.const(0, INT32)
+    steps = For(step, zero, zero + _STAGED_STEPS, zero + 1, add, unroll=True)
+    staged: Code = [
+        stage(0, rows, not tile.left_transposed, step * (rows + 1) + place + lefts),
+        stage(1, tile.columns, tile.right_block is None, step * tile.columns + place),
+    ]
+    compute: Code = [
+        *(Let(total, ir.const(0, dtype), mutable=True) for total in sums),
+        BARRIER,
+        For(_FIRST, ZERO, tile.depth, ZERO + _STAGED_STEPS, [*staged, BARRIER, steps, BARRIER]),
+        *(Store(Access(memory), THREAD + offset, total) for total, offset in sums.items()),
+        BARRIER,
+    ]
+    code = _with_tile(code, compute, lambda i, j: ir.load(memory, i * across + j // target.lanes))
+    return Allocate(memory, ZERO + -(-length // target.lanes)), code
+
+
+def by_dot(code: Code, tile: Tile) -> Code:
+    """For blocks that are square tiles."""
+    total, lane = ir.variable("tile", tile.factors[1].dtype, ROWS | LANES), LANE.astype(INT64)
+
+    def factor(side: int, own: Value, at: Value, end: Value, step: Value) -> Value:
+        moved = ir.substituted(tile.factors[side], {own: at, tile.step: step})
+        exists = (at < end) & (step < tile.depth)
+        return ir.where(exists, moved, 0) if moved.op == "const" else ir.guarded(moved, exists)
+
+    left = factor(0, tile.row, tile.begin + ROW_NUMBER, tile.end, _FIRST + lane)
+    right = factor(1, tile.column, tile.left + lane, tile.width, _FIRST + ROW_NUMBER)
+    add = Assign(total, Value("dot", (left, right, total), total.dtype, total.axes))
+    compute: Code = [
+        Let(total, ir.const(0, total.dtype), mutable=True),
+        For(_FIRST, ZERO, tile.depth, LANE_COUNT, [add]),
+    ]
+    return _with_tile(code, compute, lambda *_: total)
