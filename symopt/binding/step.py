@@ -100,16 +100,20 @@ class BoundStep:
     @cached_property
     def executable(self) -> Executable:
         executable = self.runtime.compile(self.updates, [node for *_, node in self._outputs])
-        positions = {node: position for position, node in enumerate(self._fed_for)}
         inputs, orders = executable.step.inputs, self.runtime.store.orders
-        # A frozen weight has no use for its gradient.
-        self.used = None if len(inputs) == len(positions) else [positions[n] for n in inputs]
         self._permuted = [
             (position, node, orders[self._fed_for[node]])
             for position, node in enumerate(inputs)
             if self._fed_for[node] in orders and node.shape
         ]
         return executable
+
+    @cached_property
+    def used(self) -> list[int] | None:
+        """The positions of the inputs that the step reads, if not all: a frozen weight's is not."""
+        positions = {node: position for position, node in enumerate(self._fed_for)}
+        inputs = self.executable.step.inputs
+        return None if len(inputs) == len(positions) else [positions[node] for node in inputs]
 
     def is_current(self) -> bool:
         """Whether the graph still fits the optimizer's settings."""

@@ -1,9 +1,10 @@
 """A torch optimizer's parameters, groups and state, bound to one compiled step."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,18 @@ from symopt.binding.state import keep_originals
 from symopt.binding.step import BoundStep
 from symopt.errors import InputError
 from symopt.optimizers.scope import Scope
+from symopt.runtime.process import core_quota
 from symopt.torch.distributed import refuse_tiles
 from symopt.torch.groups import GroupSettings
+from symopt.torch.layouts import SOMEWHERE, Layouts
 from symopt.torch.parameters import Parameter, select
 from symopt.torch.recipe import ParamGroup, Recipe
-from symopt.torch.snapshots import Gradients, placement, same_objects
 from symopt.torch.state import SharedState, State
-from symopt.torch.tensors import is_distributed, is_wrapper, local
+from symopt.torch.tensors import HOST, is_distributed, is_wrapper, local
 
 Masks = Mapping[Tensor, Tensor]
 
 _params_of = itemgetter("params")
-_SOMEWHERE = np.zeros(64, np.uint8)  # an empty tensor has no address, but has a step all the same
 _BRIEF = 1 << 20  # elements
 
 
@@ -75,24 +76,23 @@ class Binding:
         if earlier is not None:
             former = {p.name: known[p.tensor].name for p in parameters if p.tensor in known}
             keep_originals(step, earlier.step, former)
+        self._threads = 0
         self.is_brief = sum(weight.size for weight in step.weights) < _BRIEF
 
     def _attach(self, parameters: list[Parameter]) -> None:
-        self._placement: object = None
+        self._layouts: Layouts | None = None
         for each, weight in zip(parameters, self.step.weights, strict=True):
             self.step.runtime.attach(weight, each.array)
         self.parameters, self.tensors = parameters, [each.tensor for each in parameters]
         self._is_sharded = any(map(is_distributed, self.tensors))
         self._buffered = [each for each in parameters if each.buffer is not None]
         self._types: list[type] | None = None  # of the last gradients, if none was copied
-        self._placement = self._place()
+        self._layouts = Layouts(self._held())
 
-    def _place(self) -> object:
-        if not (self._is_sharded or self._buffered):
-            return placement(self.tensors)
-        held = list(map(local, self.tensors))
-        wrappers = [(tensor.shape, tensor.dtype) for tensor in held if is_wrapper(tensor)]
-        return placement([tensor for tensor in held if not is_wrapper(tensor)]), wrappers
+    def _held(self) -> list[Tensor]:
+        """What this process holds of each parameter. Of a wrapper, something with its shape."""
+        held = map(local, self.tensors)
+        return [_outline(t.shape, t.dtype) if is_wrapper(t) else t for t in held]
 
     def refresh(self, groups: list[ParamGroup], state: State, recipe: Recipe) -> bool:
         """Catch up with all that the user changed. Returns False if that takes a new binding."""
@@ -100,7 +100,7 @@ class Binding:
         if not (
             recipe is self._recipe
             and list(map(len, lists)) == self._lengths
-            and same_objects(chain.from_iterable(lists), self._grouped)
+            and all(map(is_, chain.from_iterable(lists), self._grouped))
             and self._settings.refresh(groups)
             and self.step.is_current()
         ):
@@ -108,7 +108,8 @@ class Binding:
         for tensor in self._idle:
             if tensor.grad is not None:
                 return False
-        if self._placement != self._place():
+        held = self._held() if self._is_sharded or self._buffered else self.tensors
+        if self._layouts is None or not self._layouts.are_in_place(held):
             parameters, idle = select(groups, recipe, set(self.tensors))
             specs = self.step.specs
             if (
@@ -128,15 +129,16 @@ class Binding:
             grads = [each.local_grad() for each in self.parameters]
         else:
             grads = [tensor.grad for tensor in self.tensors]
-        if not masks and list(map(type, grads)) == self._types:
-            given = self._given
-            found = self._gradients.addresses(grads if given is None else [grads[k] for k in given])
-            if found is not None:
-                if given is not None:
-                    addresses = self._addresses.copy()
-                    addresses[self._inputs] = found
-                    found = addresses.tolist()
-                return self._launch(state, grads, self._stepped, found, {})
+        if (
+            not masks
+            and list(map(type, grads)) == self._types
+            and (found := self._gradients.addresses(grads)) is not None
+            # A lazily negated view has gaps, unless it has one element.
+            and not (self._single and any([grads[k].is_neg() for k in self._single]))
+        ):
+            if self._sources is not None:
+                found = np.frombuffer(found, np.int64)[self._sources].tobytes()
+            return self._launch(state, grads, self._stepped, found, {})
         if masks and not set(masks) <= set(self._grouped):
             raise InputError("masks has a key that is not one of the optimizer's parameters.")
         feeds = []  # kept here, so that they outlive the step
@@ -162,42 +164,31 @@ class Binding:
         self, state: State, grads: list[Any], feeds: list[list[Any]]
     ) -> dict[str, Any]:
         step, report = self.step, {}
-        inputs = len(step.executable.step.inputs)
+        inputs = [(number, value) for number, each in enumerate(feeds) for value in each]
+        if step.used is not None:
+            inputs = [inputs[position] for position in step.used]
         for turn in sorted({0, *(each.turn for each in self._buffered)}):
-            due = [
-                g if p.turn == turn else None for p, g in zip(self.parameters, grads, strict=True)
-            ]
-            values = [(k, v) for k, each in enumerate(feeds) for v in each]
-            values = values if step.used is None else [values[k] for k in step.used]
-            addresses, others = [0] * inputs, {}
-            in_place: dict[int, int] = {}  # by parameter, the input that is its gradient as it lies
-            for position, (number, value) in enumerate(values):
-                if (grad := due[number]) is None:
-                    continue
-                if not isinstance(value, Tensor):
+            pairs = zip(self.parameters, grads, strict=True)
+            due = [grad if each.turn == turn else None for each, grad in pairs]
+            addresses, others = [0] * len(inputs), {}
+            for position, (number, value) in enumerate(inputs):
+                if due[number] is not None and isinstance(value, Tensor):
+                    addresses[position] = value.data_ptr() or SOMEWHERE
+                elif due[number] is not None:
                     others[position] = value
-                    continue
-                addresses[position] = value.data_ptr() or _SOMEWHERE.ctypes.data
-                if type(grad) is Tensor and grad.layout is torch.strided and not grad.is_complex():
-                    in_place[number] = position if value.data_ptr() == grad.data_ptr() else -1
             stepped = [t for t, grad in zip(self.tensors, due, strict=True) if grad is not None]
-            fed = inputs - addresses.count(0)
-            if not (others or self._buffered or -1 in in_place.values()) and len(in_place) == fed:
-                self._remember(grads, stepped, addresses, in_place)
-            with self.buffers(set(stepped)):
+            if not self._buffered and all(map(_is_fed_as_it_lies, grads, feeds)):
+                self._remember(grads, stepped, [number for number, _ in inputs])
+            with self.buffers(stepped):
                 report = self._launch(state, due, stepped, addresses, others)
         return report
 
-    def _remember(
-        self, grads: list[Any], stepped: list[Tensor], addresses: list[int], inputs: dict[int, int]
-    ) -> None:
-        """Let later gradients that lie as these do go straight to the step."""
+    def _remember(self, grads: list[Any], stepped: list[Tensor], sources: list[int]) -> None:
+        """Let later gradients that lie as these do go straight to the inputs that they feed."""
         self._types = None
-        given = [number for number in inputs if grads[number].numel()]
-        self._gradients = Gradients([grads[number] for number in given])
-        self._given = None if len(given) == len(grads) == len(addresses) else given
-        self._inputs = np.array([inputs[number] for number in given], int)
-        self._addresses, self._stepped = np.array(addresses, np.int64), stepped
+        self._gradients, self._stepped = Layouts(grads), stepped
+        self._single = [k for k, grad in enumerate(grads) if grad is not None and grad.numel() == 1]
+        self._sources = None if sources == list(range(len(grads))) else np.array(sources, int)
         self._types = list(map(type, grads))
 
     def _launch(
@@ -209,6 +200,9 @@ class Binding:
         others: dict[int, Any],
     ) -> dict[str, Any]:
         step, before = self.step, self.state.clock()
+        if (threads := torch.get_num_threads()) != self._threads:
+            step.runtime.threads = step.options.threads or min(threads, core_quota() or threads)
+            self._threads = threads
         try:
             outputs = step.executable.run_at(addresses, others)
             increment_version(stepped)
@@ -221,19 +215,35 @@ class Binding:
         return step.report(outputs) if outputs else {}
 
     @contextmanager
-    def buffers(self, written: set[Tensor]) -> Iterator[None]:
+    def buffers(self, written: list[Tensor]) -> Iterator[None]:
         """Copy in the parameters that the step cannot reach, and afterwards copy these out."""
-        pairs = [
-            (p, local(p.tensor).detach(), p.buffer) for p in self._buffered if p.buffer is not None
-        ]
-        for _, held, buffer in pairs:
-            buffer.copy_(held)
-        pairs = [(p, held, buffer) for p, held, buffer in pairs if p.tensor in written]
-        for _, held, buffer in pairs:
-            if is_wrapper(held):
-                held.copy_(buffer)  # if its class cannot do this, it raises before any change
+        due = set(written) if self._buffered else ()
+        pairs = []
+        for each in self._buffered:
+            assert each.buffer is not None
+            held = local(each.tensor).detach()
+            each.buffer.copy_(held)
+            if each.tensor in due:
+                pairs.append((held, each.buffer))
+                held.copy_(each.buffer)  # if a wrapper cannot do this, it raises before any change
         try:
             yield
         finally:
-            for _, held, buffer in pairs:
+            for held, buffer in pairs:
                 held.copy_(buffer)
+
+
+def _is_fed_as_it_lies(grad: Any, feeds: list[Any]) -> bool:
+    return grad is None or (
+        type(grad) is Tensor
+        and not grad.is_complex()
+        and len(feeds) == 1
+        and isinstance(feeds[0], Tensor)
+        and grad.layout is torch.strided
+        and feeds[0].data_ptr() == grad.data_ptr()
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _outline(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.empty((), dtype=dtype, device=HOST).expand(shape)

@@ -99,13 +99,13 @@ class Optimizer(Compiled):
 
     def substitute(self, values: Mapping[Node, Node]) -> None:
         binding = self._bound()
-        with binding.buffers(set(binding.tensors)):
+        with binding.buffers(binding.tensors):
             binding.step.runtime.substitute(values)
         increment_version(binding.tensors)
 
     def restore(self) -> None:
         binding = self._bound()
-        with binding.buffers(set(binding.tensors)):
+        with binding.buffers(binding.tensors):
             binding.step.runtime.restore()
         increment_version(binding.tensors)
 

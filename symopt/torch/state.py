@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import MutableMapping
 from dataclasses import dataclass, field
+from operator import is_
 from typing import Any
 
 import torch
@@ -18,10 +19,10 @@ from symopt.graph.tensor import Array
 from symopt.runtime.stored import Stored
 from symopt.torch.coded import CODING, Codes, coding_number, stored_state, unguarded
 from symopt.torch.distributed import distributed_like, has_peers
+from symopt.torch.layouts import Layouts, layout_of
 from symopt.torch.parameters import Parameter
 from symopt.torch.recipe import Recipe
 from symopt.torch.scalars import Scalars, number_in
-from symopt.torch.snapshots import placement, same_objects
 from symopt.torch.tensors import as_tensor, is_direct, is_distributed, is_shared, local, read_only
 
 Entry = dict[str, Any]
@@ -69,10 +70,10 @@ class SharedState:
         if not (
             state is self._state
             and len(state) == len(self._keys)
-            and same_objects(state, self._keys)
-            and same_objects(state.values(), self._entries)
-            and same_objects(map(dict.get, self._holders, self._names), self._values)
-            and self._placement == self._place()
+            and all(map(is_, state, self._keys))  # `==` would compare the values of tensors
+            and all(map(is_, state.values(), self._entries))
+            and all(map(is_, map(dict.get, self._holders, self._names), self._values))
+            and self._layouts.are_in_place(self._held() if self._is_sharded else self._watched)
             and not (self._misfits and any(each.grad is not None for each in self._misfits))
             and self._scalars.read()
         ):
@@ -130,7 +131,7 @@ class SharedState:
                     target.pop(key + CODING, None)
         self._watched = list(map(unguarded, tensors.values()))
         self._is_sharded = any(map(is_distributed, self._watched))
-        self._placement = self._place()
+        self._layouts = Layouts(self._held())
         self._watch(state)
 
     def _read(self, number: int, entry: Entry, loading: bool, found: _Found) -> None:
@@ -213,12 +214,13 @@ class SharedState:
 
     def _first_draw(self, number: int) -> int:
         # Replicas must round alike even if one rank has made more optimizers than the others.
-        values = self._parameters[number].array.flat[:64]
-        checksum = zlib.crc32(values.tobytes()) if has_peers() else None
+        each = self._parameters[number]
+        is_replica = has_peers() and not is_distributed(each.tensor)
+        checksum = zlib.crc32(each.array.flat[:64].tobytes()) if is_replica else None
         return self._first_draws.of(self._step, self._step.weights[number], checksum)
 
-    def _place(self) -> object:
-        return placement(list(map(local, self._watched)) if self._is_sharded else self._watched)
+    def _held(self) -> list[Tensor]:
+        return list(map(local, self._watched))
 
     def _watch(self, state: State) -> None:
         self._keys, self._entries = list(state), list(state.values())
@@ -245,4 +247,5 @@ def shown(parameter: Parameter, variable: Node, array: Array) -> Tensor:
 
 
 def _mark(tensor: Tensor, coding: object) -> object:
-    return placement([local(unguarded(tensor))]), coding
+    held = local(unguarded(tensor))
+    return held.data_ptr(), layout_of(held), coding

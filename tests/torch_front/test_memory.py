@@ -14,6 +14,8 @@ from torch import nn
 
 import symopt as so
 import symopt.torch
+from symopt.runtime.process import available_cores
+from tests.closeness import assert_same_change
 
 
 def test_channels_last_is_stepped_where_it_lies():
@@ -99,3 +101,57 @@ def test_ctrl_c_leaves_a_whole_step_or_none():
                 optimizer.step()
         count = optimizer.state[params[0]]["step"]
         assert all((p == -count).all() and optimizer.state[p]["step"] == count for p in params)
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_a_change_after_many_plain_steps_is_seen(has_compiler, monkeypatch):
+    if not has_compiler:
+        monkeypatch.setattr(symopt.torch.layouts, "_built_reader", lambda: None)
+
+    def to_double(w, one, entry):
+        w.grad, w.data, entry["momentum_buffer"] = (
+            None,
+            w.double(),
+            entry["momentum_buffer"].double(),
+        )
+        w.grad = torch.ones_like(w)
+
+    changes = [
+        lambda w, one, entry: setattr(w, "data", w.clone()),
+        lambda w, one, entry: w.t_(),
+        lambda w, one, entry: w.share_memory_(),
+        lambda w, one, entry: w.grad.t_(),
+        lambda w, one, entry: setattr(w, "grad", None),
+        lambda w, one, entry: setattr(w, "grad", torch.arange(4.0).view(2, 2)),
+        lambda w, one, entry: setattr(one, "grad", torch.tensor([1j]).conj().imag[0]),
+        lambda w, one, entry: entry["momentum_buffer"].t_(),
+        lambda w, one, entry: entry["momentum_buffer"].share_memory_().mul_(2),
+        to_double,
+    ]
+
+    def run(module, **options):
+        w, one, empty = torch.zeros(2, 2), torch.zeros(()), torch.zeros(0)
+        w.grad, one.grad, empty.grad = torch.tensor([[1.0, 2], [4, 8]]), one + 1, empty + 1
+        optimizer = module.SGD([w, one, empty], 0.5, momentum=0.5, **options)
+        for change in changes:
+            for _ in range(5):
+                optimizer.step()
+            if module is symopt.torch and change is changes[0]:
+                assert (optimizer._binding._gradients._read is not None) == has_compiler
+            change(w, one, optimizer.state[w])
+        optimizer.step()
+        return [w, one]
+
+    assert_same_change(run(symopt.torch, device="numpy"), run(torch.optim), tolerance=1e-6)
+
+
+def test_the_step_honours_torchs_number_of_threads():
+    w, before = torch.zeros(3), torch.get_num_threads()
+    optimizer, w.grad = symopt.torch.SGD([w]), torch.ones(3)
+    try:
+        for count in (1, min(2, available_cores()), 1):
+            torch.set_num_threads(count)
+            optimizer.step()
+            assert optimizer._binding.step.runtime.threads == count
+    finally:
+        torch.set_num_threads(before)

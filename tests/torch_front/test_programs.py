@@ -114,6 +114,11 @@ class Program:
         if (param := self.any_param()).shape == (3, 3):
             param.data = param.data.t()
 
+    def slide_parameter(self):
+        """To another place in the same storage."""
+        if (param := self.any_param()).untyped_storage().nbytes():
+            param.data = param.data.as_strided(param.shape, param.stride(), 0)
+
     def share_parameter(self):
         if (param := self.any_param()).untyped_storage().nbytes():
             param.share_memory_()
