@@ -115,19 +115,20 @@ class Graph(States):
         """Advance the counts and store the first values that no update in `history[since:]` has.
 
         It covers the state of `owner`, by default of anyone, for the weights in `grads`. Each
-        changes on the steps and rows that its weight's gradient covers.
+        changes on the steps and rows that its weight's gradient covers, and shared state on all.
         """
         if not self._counts and not self._first_values:
             return
         updated = {assign.assignment.variable for assign in self.history[since:]}
-        for weight, grad in grads.items():
+        covering = {self._target(weight): [grad] for weight, grad in grads.items()}
+        for weight, grad in [*covering.items(), (None, [])]:
             for implied in (self._counts, self._first_values):
-                own = implied.get(self._target(weight), {})
+                own = implied.get(weight, {})
                 for variable in [v for v, (by, _) in own.items() if owner in (None, by)]:
                     _, new = own.pop(variable)
                     if variable not in updated:
                         self._assign(
-                            variable, new, for_count(variable, joint_conditions([grad, new]))
+                            variable, new, for_count(variable, joint_conditions([*grad, new]))
                         )
 
     def undo(self, assign: Node, flag: Node) -> Node:

@@ -1,6 +1,7 @@
 """What a graph keeps for the stages of an optimizer: state, counts, and their storage."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
@@ -12,6 +13,7 @@ from symopt.graph.node import (
     FLOAT32,
     FLOAT64,
     INT64,
+    DType,
     Node,
     Shape,
     Tensor,
@@ -23,9 +25,7 @@ from symopt.graph.node import (
 )
 from symopt.graph.operators import Functions
 from symopt.graph.storage import Storage
-from symopt.graph.tensor import (
-    weight_of,
-)
+from symopt.graph.tensor import checked_shape, weight_of
 from symopt.graph.variables import Variables
 
 Per = Literal["element", "row", "tensor", "step"]
@@ -33,6 +33,7 @@ Kind = Literal["signed", "square", "exact"]
 
 _PERS, _KINDS = get_args(Per), get_args(Kind)
 _DEFAULT_STORAGE = Storage()
+IDENTITY = "identity"
 
 
 class Owner(Protocol):
@@ -43,7 +44,7 @@ class Owner(Protocol):
 
 
 # Updates that happen without a rule's asking: by weight and variable, the owner and the new value.
-_Implied = dict[Node, dict[Node, tuple[Owner, Node]]]
+_Implied = dict[Node | None, dict[Node, tuple[Owner, Node]]]
 
 
 class States(Variables):
@@ -53,40 +54,53 @@ class States(Variables):
         self._storage: dict[Node, Storage] = {}  # by weight
         self._counts: _Implied = {}
         self._first_values: _Implied = {}
-        self._declared: dict[Node, tuple[Per, Kind]] = {}
+        self._declared: dict[Node, tuple[Per | Shape, Kind]] = {}
+        self._identities: dict[tuple[Shape, DType], int] = {}
         self._started: dict[Node, Node] = {}  # state that starts from a node, as rules read it
 
     def state(
         self,
         owner: Owner,
-        weight: Node,
+        weight: Node | None,
         slot: str,
         *,
         per: Per | None = None,
+        shape: Iterable[int] | None = None,
+        like: Node | None = None,
         kind: Kind | None = None,
         initial: Node | ArrayLike | None = None,
     ) -> Node:
         """The variable `weight/stage/slot`, made on first use: per element, signed and zero.
 
+        With None for `weight` it is `stage/slot`, a scalar that all of the owner's weights share.
         `per="step"` is one float64 that depends on hyperparameters and counts, kept on the host.
+        In place of `per`, `shape` gives any shape, and `like` that of a node, with its precision
+        and its sharding. Such state is never narrowed.
         `kind` says how the state may be narrowed: a running mean is "signed", one of squares or
         magnitudes "square", and what must keep every bit (a sum, an average) "exact".
-        `initial` is a number, an array, or a node whose value at an element's first step is taken.
+        `initial` is a number, an array, "identity" for an identity matrix, or a node whose value
+        at an element's first step is taken.
         """
-        weight = self._target(weight)
+        weight = None if weight is None else self._target(weight)
+        name = self._state_name(owner, "" if weight is None else weight.name, slot)
         if per not in (None, *_PERS) or kind not in (None, *_KINDS):
             raise GraphError(
-                f"State {slot!r} of {weight!r} has per={per!r}, kind={kind!r}; per is one of "
+                f"The state {name!r} has per={per!r}, kind={kind!r}; per is one of "
                 f"{', '.join(_PERS)}, and kind one of {', '.join(_KINDS)}."
             )
-        name = self._state_name(owner, weight.name, slot)
+        if sum(given is not None for given in (per, shape, like)) > 1:
+            raise GraphError(f"The state {name!r} takes only one of `per`, `shape` and `like`.")
+        if weight is None and per in ("element", "row"):
+            raise GraphError(f"The state {name!r} has no weight, so it cannot be per {per}.")
+        shape = shape if like is None else as_node(like, self).shape
+        extent = per if shape is None else checked_shape(name, shape)
         variable = self.variables.get(name)
         if variable is None:
-            variable = self._new_state(
-                name, weight, slot, per or "element", kind or "signed", initial
-            )
+            if extent is None:
+                extent = "tensor" if weight is None else "element"
+            variable = self._new_state(name, weight, slot, extent, like, kind or "signed", initial)
         else:
-            self._require_same(variable, per, kind, initial)
+            self._require_same(variable, extent, kind, initial)
         if isinstance(initial, Node):
             first = cast(as_node(initial, self), variable.dtype)
             _require_fit(name, first.shape, variable.shape)
@@ -108,11 +122,11 @@ class States(Variables):
             raise GraphError(f"The name {name!r} is needed for a count; rename the state.")
         return self.variables[name]
 
-    def count(self, owner: Owner, weight: Node) -> Node:
-        """The number of this step of `weight`: 1 on the first. It advances by itself."""
-        taken = self.counter(owner, weight, "step")
+    def count(self, owner: Owner, weight: Node | None) -> Node:
+        """The number of this step of `weight`, or of the owner: 1 at first. It advances itself."""
+        taken = self.counter(owner, weight, "step" if weight is not None else "steps")
         count = self.label(taken + 1, "step")
-        self._counts.setdefault(self._target(weight), {})[taken] = (owner, count)
+        self._counts.setdefault(taken.tensor.owner, {})[taken] = (owner, count)
         return count
 
     def store_as(self, weight: Node, storage: Storage) -> Node:
@@ -125,51 +139,73 @@ class States(Variables):
         return storage.refined(variable, companion)
 
     def _new_state(
-        self, name: str, weight: Node, role: str, per: Per, kind: Kind, initial: Any
+        self,
+        name: str,
+        weight: Node | None,
+        role: str,
+        extent: Per | Shape,
+        like: Node | None,
+        kind: Kind,
+        initial: Any,
     ) -> Node:
-        shape = (
-            weight.shape if per == "element" else row_shape(weight.shape) if per == "row" else ()
-        )
-        precision = FLOAT64 if per == "step" else weight.precision
+        shape = extent if isinstance(extent, tuple) else ()
+        if weight is not None and extent in ("element", "row"):
+            shape = weight.shape if extent == "element" else row_shape(weight.shape)
+        model = weight if like is None else like
+        precision = FLOAT64 if extent == "step" else FLOAT32 if model is None else model.precision
         fill, snapshot, kept = 0.0, None, kind
         if isinstance(initial, Node):
             fill, kept = math.nan, "exact"  # 8 bits cannot hold NaN
+        elif isinstance(initial, str) and initial.lower() == IDENTITY:
+            snapshot = self._identity(name, shape, precision)
         elif initial is not None:
             array = np.asarray(initial)
             if not np.can_cast(array.dtype, FLOAT64, "same_kind"):
                 raise GraphError(
-                    f"The first value of {name!r} must be a real number, an array of them or a "
-                    f"node, but is {initial!r:.80}."
+                    f"The first value of {name!r} must be a real number, an array of them, a "
+                    f"node or {IDENTITY!r}, but is {initial!r:.80}."
                 )
-            if per == "row" and array.shape == shape[:1]:
+            if extent == "row" and array.shape == shape[:1]:
                 array = array.reshape(shape)
             _require_fit(name, array.shape, shape)
             if array.size == 1:
                 fill = float(array.item())
             else:
                 snapshot = self._snapshots.add(np.broadcast_to(array.astype(precision), shape))
-        on_host = per == "step"
-        storage = FLOAT64 if on_host else self._storage_of(weight).for_state(weight, per, kept)
+        storage = precision
+        if weight is not None and isinstance(extent, str) and extent != "step":
+            storage = self._storage_of(weight).for_state(weight, extent, kept)
         tensor = Tensor(name, role, storage, fill, snapshot, weight, kept)
-        variable = self._variable(tensor, shape, on_host)
-        self._declared[variable] = (per, kind)
+        variable = self._variable(tensor, shape, on_host=extent == "step")
+        self._declared[variable] = (extent, kind)
         return variable
 
+    def _identity(self, name: str, shape: Shape, dtype: DType) -> int:
+        """The snapshot of an identity matrix, or a stack of them. Equal ones are stored once."""
+        if len(shape) < 2:
+            raise GraphError(f"{name!r} has shape {shape}, so it cannot be an identity matrix.")
+        if (shape, dtype) not in self._identities:
+            matrix = np.eye(shape[-2], shape[-1], dtype=dtype)
+            self._identities[shape, dtype] = self._snapshots.add(np.broadcast_to(matrix, shape))
+        return self._identities[shape, dtype]
+
     def _require_same(
-        self, variable: Node, per: Per | None, kind: Kind | None, initial: Any
+        self, variable: Node, extent: Per | Shape | None, kind: Kind | None, initial: Any
     ) -> None:
         """Asking for state again may leave out how it is kept, but may not contradict that."""
-        tensor, (known_per, known_kind) = variable.tensor, self._declared.get(variable, ("", ""))
+        tensor, (known, known_kind) = variable.tensor, self._declared.get(variable, ("", ""))
         if initial is None or isinstance(initial, Node):
             same_start = initial is None or variable in self._started
+        elif isinstance(initial, str):
+            same_start = tensor.snapshot in self._identities.values()
         elif tensor.snapshot is None:
             same_start = np.allclose(initial, tensor.fill, 0, 0, equal_nan=True)
         else:
             same_start = np.size(initial) > 1
-        if per not in (None, known_per) or kind not in (None, known_kind) or not same_start:
+        if extent not in (None, known) or kind not in (None, known_kind) or not same_start:
             raise GraphError(
-                f"The state {variable!r} already exists with another `per`, `kind` or `initial`. "
-                "Give the new state a name of its own."
+                f"The state {variable!r} already exists with another `per`, `kind` or `initial`, "
+                "or another shape. Give the new state a name of its own."
             )
 
     def _storage_of(self, variable: Node) -> Storage:
