@@ -37,13 +37,13 @@ REDUCTIONS = [so.mean, so.max, so.min, lambda x, *axis, **kept: so.tanh(so.norm(
 class RandomGraph:
     """A few tensors, each with state and an update of `length` operations; some share scalars."""
 
-    def __init__(self, seed, length, shapes=SHAPES):
+    def __init__(self, seed, length, shapes=SHAPES, graph=None, most_tensors=3):
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
-        self.graph = so.Graph()
+        self.graph = graph or so.Graph()
         self.updates, self.outputs = [], []
         self.scalars = []  # which any tensor may use
         self.tensors = []  # which reductions over many tensors may use
-        for _ in range(self.random.randint(1, 3)):
+        for _ in range(self.random.randint(1, most_tensors)):
             self._add_tensor(self.random.choice(shapes), length)
         self.step = self.graph, self.updates, self.outputs
 
@@ -130,6 +130,15 @@ class RandomGraph:
             return value
         first = 1 if shape and value.ndim == len(shape) else 0
         return so.tanh(so.norm(value, tuple(range(first, value.ndim)), keepdims=bool(first)) * 0.1)
+
+
+def as_one_step(seeds, length, shapes=SHAPES):
+    """Unrelated graphs side by side, so that one build serves them all: the step and its feeds."""
+    graph = so.Graph()
+    cases = [RandomGraph(seed, length, shapes, graph, 1 + (seed % 4 == 0)) for seed in seeds]
+    updates = [update for case in cases for update in case.updates]
+    outputs = [output for case in cases for output in case.outputs]
+    return (graph, updates, outputs), cases[0].feeds(2)
 
 
 class RandomNetwork:

@@ -46,10 +46,6 @@ def assert_matches_evaluator(
     return assert_steps_match(so.Runtime(graph, **backend), updates, outputs, feeds, close)
 
 
-def assert_each_step_matches_evaluator(graph, updates, outputs, feeds, **backend):
-    return assert_matches_evaluator(graph, updates, outputs, feeds=feeds, **backend)
-
-
 def assert_steps_match(runtime, updates, outputs, feeds, close=None):
     """The evaluator starts each step from the device's values, so that errors do not add up."""
     reference = so.Runtime(runtime.graph, "numpy")

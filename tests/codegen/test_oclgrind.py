@@ -14,11 +14,11 @@ import symopt as so
 from symopt.codegen import program
 from tests.codegen.examples import EXAMPLES
 from tests.random_graphs import SMALL_SHAPES, RandomGraph
-from tests.reference import assert_each_step_matches_evaluator, random_feeds
+from tests.reference import assert_matches_evaluator, random_feeds
 
 def check(step, feeds, group_size):
     target = so.Target("gpu", group_size=group_size)
-    assert_each_step_matches_evaluator(*step, feeds, device="oclgrind", target=target)
+    assert_matches_evaluator(*step, feeds=feeds, device="oclgrind", target=target)
 
 def check_example(name, group_size):
     step = EXAMPLES[name]()

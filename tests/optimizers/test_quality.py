@@ -95,7 +95,7 @@ RUNS = {
 def final_loss(problem, optimizer):
     start, gradient, loss = problem
     weight = start.astype(np.float32)
-    stepper = so.bind(optimizer, [weight], device="cpu")
+    stepper = so.bind(optimizer, [weight], device="host")
     for step in range(STEPS):
         stepper.step([gradient(weight, step).astype(np.float32).reshape(SHAPE)])
     assert loss(weight) < 0.9 * loss(start), "the run learned too little to judge by"
@@ -106,7 +106,7 @@ def final_loss(problem, optimizer):
 def test_8_bit_state_ends_within_the_spread_of_float32(name, effort):
     make_problem, rule, rate, options = RUNS[name]
     losses = []
-    for seed in range(FIRST_SEED, FIRST_SEED + 4 * effort):
+    for seed in range(FIRST_SEED, FIRST_SEED + 16 * effort):
         problem, lr = make_problem(np.random.default_rng(seed)), so.CosineDecay(rate, STEPS)
         optimizers = (rule(lr, state_dtype=d, seed=seed, **options) for d in ("float32", "8bit"))
         losses.append([final_loss(problem, optimizer) for optimizer in optimizers])

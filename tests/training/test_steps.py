@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import symopt as so
 from tests.closeness import assert_same_change
-from tests.reference import assert_each_step_matches_evaluator, assert_matches_evaluator
+from tests.reference import assert_matches_evaluator
 from tests.steps import count_builds
 
 
@@ -109,7 +109,7 @@ def test_eight_bit_state_keeps_its_blocks_where_a_gradient_has_other_rows(schedu
     feeds = [
         {x: rng.integers(-9, 9, (size, *w.shape)).astype("f") for w, x in pairs} for size in (3, 2)
     ]
-    assert_each_step_matches_evaluator(graph, updates, [], feeds, **schedule)
+    assert_matches_evaluator(graph, updates, feeds=feeds, **schedule)
 
 
 def test_two_lookups_of_a_table_share_their_gradient(schedule):
