@@ -42,19 +42,26 @@ def effort(request):
 def backends(request):
     return {
         "numpy": {"device": "numpy"},
+        "host": {"device": "host"},
         "cpu": {"device": "cpu"},
         "gpu": {"device": request.config.getoption("--device"), "target": "gpu"},
     }
 
 
-@pytest.fixture(scope="session", params=["numpy", "cpu", "gpu"])
+@pytest.fixture(scope="session", params=["numpy", "host", "gpu"])
 def backend(request, backends):
-    """Keyword arguments for the evaluator, and for each schedule on a real driver."""
+    """Keyword arguments for the evaluator, and for each schedule. C stands for the CPU's."""
     return backends[request.param]
 
 
 @pytest.fixture(scope="session", params=["cpu", "gpu"])
+def opencl(request, backends):
+    return backends[request.param]
+
+
+@pytest.fixture(scope="session", params=["host", "cpu", "gpu"])
 def schedule(request, backends):
+    """Each language and schedule of kernels."""
     return backends[request.param]
 
 

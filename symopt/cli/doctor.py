@@ -5,7 +5,7 @@ import platform
 from typing import Any
 
 from symopt import __version__
-from symopt.errors import DeviceError, SymoptError
+from symopt.errors import DeviceError
 from symopt.runtime.backend import Device
 from symopt.runtime.backends.host.device import HostDevice
 from symopt.runtime.backends.opencl import device as opencl
@@ -64,7 +64,7 @@ def _opencl_verdict(device: Any) -> str:
 def _host_report() -> str:
     try:
         device = HostDevice(None)
-    except SymoptError as error:
+    except DeviceError as error:
         return f"host\n  FAILS: {error}"
     return f"{device.name}\n  {_self_check_verdict(device, f'threads: {device.threads}')}"
 

@@ -23,9 +23,10 @@ def after_steps(count, shapes, **runtime):
     return state_of(step.runtime)
 
 
-def test_the_same_bits_at_any_thread_count(python):
+@pytest.mark.parametrize("device", ["host", "cpu"])
+def test_the_same_bits_at_any_thread_count(python, device):
     script = """
-        import hashlib, numpy as np, symopt as so
+        import hashlib, sys, numpy as np, symopt as so
         from tests.reference import random_feeds, state_of
         graph, shapes = so.Graph(), [(700_001,), (3,), (50_000, 19)]
         weights = [graph.zeros(shape) for shape in shapes]
@@ -33,14 +34,14 @@ def test_the_same_bits_at_any_thread_count(python):
         updates = so.chain(so.ClipByGlobalNorm(1.0), so.SGD(1)).make_multiple(weights, grads, graph)
         feeds = random_feeds(graph, np.random.default_rng(0))
         for threads in (1, 2, 3, 7, 64):
-            runtime = so.Runtime(graph, "cpu", threads=threads)
-            assert runtime.device.threads == threads or "PoCL" not in runtime.device.name
+            runtime = so.Runtime(graph, sys.argv[1], threads=threads)
+            assert runtime.device.threads == threads or "Intel" in runtime.device.name
             step = runtime.compile(updates)
             for _ in range(3):
                 step.execute(feeds)
             print(hashlib.sha256(b"".join(state_of(runtime).values())).hexdigest())
     """
-    digests = python(script, POCL_MAX_PTHREAD_COUNT=64).split()
+    digests = python(script, device, POCL_MAX_PTHREAD_COUNT=64).split()
     assert digests == digests[:1] * 5
 
 
@@ -102,13 +103,14 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step_or_none(backend):
     assert stepped == {(True, False), (True, True), (False, True)}
 
 
-def test_a_real_sigint_during_the_kernels(python):
+@pytest.mark.parametrize("device", ["host", "cpu"])
+def test_a_real_sigint_during_the_kernels(python, device):
     script = """
-        import os, signal, threading
+        import os, signal, sys, threading
         from tests.reference import state_of
         from tests.steps import adam_step, ones
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        step, twin = (adam_step([700_001, 3], device="cpu") for _ in range(2))
+        step, twin = (adam_step([700_001, 3], device=sys.argv[1]) for _ in range(2))
         feeds = ones(step)
         for k in range(20):
             try:
@@ -122,7 +124,7 @@ def test_a_real_sigint_during_the_kernels(python):
             twin.execute(feeds)
         print(state_of(step.runtime) == state_of(twin.runtime))
     """
-    assert python(script) == "True\n"
+    assert python(script, device) == "True\n"
 
 
 @pytest.mark.parametrize("size", [3, 2_000_000], ids=["calling thread", "workers"])

@@ -138,8 +138,8 @@ def to_device():
     return copy
 
 
-def test_pyopencl_feeds(schedule, to_device):
-    step = sgd_step([VALUES.shape] * 4, **schedule)
+def test_pyopencl_feeds(opencl, to_device):
+    step = sgd_step([VALUES.shape] * 4, **opencl)
     queue = step.runtime.queue
     import pyopencl as cl
 
@@ -161,8 +161,8 @@ def test_pyopencl_feeds(schedule, to_device):
         np.testing.assert_array_equal(grad.get(), 2 * VALUES)
 
 
-def test_more_device_arrays_than_a_kernel_has_arguments(schedule, to_device):
-    step = sgd_step([5] * 150, **schedule)
+def test_more_device_arrays_than_a_kernel_has_arguments(opencl, to_device):
+    step = sgd_step([5] * 150, **opencl)
     queue = step.runtime.queue
     weights, grads = (
         [to_device(queue, np.full(5, k * factor, np.float32)) for k in range(150)]
@@ -175,8 +175,8 @@ def test_more_device_arrays_than_a_kernel_has_arguments(schedule, to_device):
     assert [w.get()[4] for w in weights] == [0] + [9 * k - (149 - k) for k in range(1, 150)]
 
 
-def test_pyopencl_arrays_that_overlap_or_have_gaps_are_refused(schedule, to_device):
-    step = sgd_step(**schedule)
+def test_pyopencl_arrays_that_overlap_or_have_gaps_are_refused(opencl, to_device):
+    step = sgd_step(**opencl)
     flat = to_device(step.runtime.queue, np.ones(12, np.float32))
     step.runtime.attach("w0", flat[:3])
     for grad, message in [(flat[2:5], "shares memory with 'w0'"), (flat[6::2], "with gaps")]:

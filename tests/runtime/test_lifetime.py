@@ -66,7 +66,7 @@ def test_the_process_may_end_while_daemon_threads_step(python):
                 step.execute(feeds)
                 stepped.set()
 
-        for runtime in ({"device": "cpu"}, {"device": "cpu", "target": "gpu"}):
+        for runtime in ({"device": "host"}, {"device": "cpu"}, {"device": "cpu", "target": "gpu"}):
             step, stepped = sgd_step([1_000_000], **runtime), threading.Event()
             threading.Thread(target=loop, args=(step, stepped), daemon=True).start()
             stepped.wait()

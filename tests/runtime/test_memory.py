@@ -44,16 +44,18 @@ def test_running_out_of_memory_names_the_tensor_and_leaves_state_whole(backend):
     assert {name: step.runtime.read(name).tobytes() for name in names} == state_of(twin.runtime)
 
 
-@pytest.mark.parametrize("target", ["", "gpu"])
+@pytest.mark.parametrize("target", ["host", "cpu", "gpu"])
 def test_memory_is_flat_over_many_steps(python, effort, target):
     """`--effort 100` makes it 200,000 steps."""
     script = """
         import os, sys, numpy as np, symopt as so
         graph, opt = so.Graph(), so.Adam(0.1)
+        devices = {name: {"device": name} for name in ("host", "cpu")}
+        devices["gpu"] = {"device": "cpu", "target": "gpu"}
         weights = [graph.zeros((9, 5)) for _ in range(2)]
         dense, sparse = graph.input((9, 5)), graph.sparse_input((9, 5))
         updates = opt.make_multiple(weights, [dense, sparse], graph)
-        step = so.Runtime(graph, "cpu", target=sys.argv[2] or None).compile(updates, weights[0])
+        step = so.Runtime(graph, **devices[sys.argv[2]]).compile(updates, weights[0])
 
         def resident_after(steps):
             for k in range(steps):

@@ -98,3 +98,22 @@ def test_pocls_devices_are_not_named_where_that_could_hide_a_gpu(monkeypatch, tm
     assert "basic" in driver.driver_environment()["POCL_DEVICES"]
     (tmp_path / "dri").mkdir()
     assert "POCL_DEVICES" not in driver.driver_environment()
+
+
+def test_host_arrays_use_a_gpu_if_there_is_nothing_else(only_a_gpu):
+    weight = np.zeros(3, np.float32)
+    stepper = so.bind(so.SGD(1.0), [weight])
+    stepper.step([weight + 1])
+    assert stepper.runtime.queue is not None and weight[0] == -1
+
+
+def test_float64_passes_over_devices_that_lack_it(monkeypatch):
+    import pyopencl as cl
+
+    monkeypatch.delenv("SYMOPT_DEVICE", raising=False)
+    monkeypatch.setattr(cl.Device, "double_fp_config", 0)
+    graph = so.Graph()
+    graph.zeros(3)
+    assert so.Runtime(graph).queue is not None
+    graph.zeros(3, "float64")
+    assert so.Runtime(graph).target.kind == "host"

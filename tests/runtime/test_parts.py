@@ -10,9 +10,9 @@ LARGEST = 1 << 18
 
 
 @pytest.fixture
-def small_device(schedule):
+def small_device(opencl):
     def make(graph):
-        runtime = so.Runtime(graph, **schedule | {"target": schedule.get("target", "cpu")})
+        runtime = so.Runtime(graph, **opencl | {"target": opencl.get("target", "cpu")})
         memory = runtime.device.memory
         memory.largest = memory.largest_buffer = LARGEST
         allocate = memory._arena

@@ -107,8 +107,8 @@ def test_a_dense_gradient_for_a_sparse_input_is_refused(backend):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
-def test_rows_that_are_already_on_the_device(schedule, dtype):
-    step = table_step((3, 3), **schedule)
+def test_rows_that_are_already_on_the_device(opencl, dtype):
+    step = table_step((3, 3), **opencl)
     from pyopencl.array import to_device
 
     indices = to_device(step.runtime.queue, np.array([2, 2], dtype))

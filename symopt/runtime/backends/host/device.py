@@ -33,7 +33,7 @@ _ANY_NUMBER = 1 << 20
 class HostDevice(Device):
     def __init__(self, target: Target | str | None) -> None:
         fitted = as_target(target or "host")
-        if str(fitted.kind) != "host":
+        if fitted.kind != "host":
             raise DeviceError(f"The device 'host' runs C, and not the target {fitted.kind!r}.")
         try:
             self.compiler = system_compiler()

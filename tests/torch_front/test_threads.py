@@ -1,0 +1,54 @@
+"""Steps run on torch's own OpenMP threads."""
+
+import ctypes.util
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
+SCRIPT = """
+import os, sys, numpy as np, symopt as so
+if sys.argv[1] == "symopt first":
+    so.bind(so.SGD(1.0), [np.zeros(3, "f")]).step([np.ones(3, "f")])
+import torch, symopt.torch
+
+def busy():
+    '''The time that each thread has run.'''
+    tasks = os.listdir("/proc/self/task")
+    return {each: int(open(f"/proc/self/task/{each}/schedstat").read().split()[0]) for each in tasks}
+
+def workers(optimizer):
+    param.grad.add_(0)
+    optimizer.step()
+    before = busy()
+    for _ in range(10):
+        optimizer.step()
+    after = busy()
+    assert before.keys() == after.keys() == pool
+    spent = [after[each] - before[each] for each in pool]
+    return sum(each > sum(spent) / 10 for each in spent)
+
+torch.set_num_threads(3)
+param = torch.zeros(1 << 22, requires_grad=True)
+param.grad = torch.ones_like(param)
+usual, limited = (symopt.torch.SGD([param], 1.0, threads=count) for count in (None, 2))
+pool = busy().keys()
+assert workers(usual) > 1
+assert workers(limited) <= 2
+torch.set_num_threads(1)
+assert workers(usual) == 1
+assert torch.get_num_threads() == 1 and (param == -33).all()
+"""
+
+
+@pytest.mark.parametrize("order", ["torch first", "symopt first"])
+def test_steps_use_torchs_threads_and_follow_its_count(python, order):
+    python(SCRIPT, order, OMP_WAIT_POLICY="passive", SYMOPT_DEVICE=None)
+
+
+def test_a_preloaded_openmp_serves_both(python, require):
+    """LLVM's library is Intel's, under another name."""
+    found = ctypes.util.find_library("iomp5") or ctypes.util.find_library("omp")
+    require(found, "neither Intel's nor LLVM's OpenMP is installed")
+    python(SCRIPT, "torch first", LD_PRELOAD=found, KMP_BLOCKTIME=0, SYMOPT_DEVICE=None)
