@@ -1,13 +1,12 @@
 """The keywords that `so.bind` and `symopt.torch.Optimizer` have in common."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from symopt.codegen.target import Target
 from symopt.graph.graph import Graph
-from symopt.runtime.devices import ENVIRONMENT_VARIABLE
+from symopt.runtime.devices import NEAR_HOST_ARRAYS
 from symopt.runtime.runtime import Runtime
 
 
@@ -48,7 +47,5 @@ class Options:
         )
 
     def runtime(self, graph: Graph) -> Runtime:
-        # Host arrays stay on the CPU unless the user says otherwise, so that none crosses a bus.
-        default = os.environ.get(ENVIRONMENT_VARIABLE) or "cpu"
-        device = default if self.device is None else self.device
+        device = NEAR_HOST_ARRAYS if self.device is None else self.device
         return Runtime(graph, device, threads=self.threads, target=self.target)

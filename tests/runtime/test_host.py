@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import sympy
 
 import symopt as so
 from symopt.runtime import compiler
@@ -160,7 +161,7 @@ def test_a_step_is_one_call_into_c(monkeypatch):
 
 
 def test_python_schedules_and_refusals_work_as_on_the_evaluator():
-    for rate in (lambda t: 0.2 - t / 8, 0.2 - so.symbols.step / 8):
+    for rate in (lambda t: 0.2 - t / 8, 0.2 - sympy.Symbol("t") / 8):
         steps = [sgd_step(opt=so.SGD(rate), device=device) for device in ("host", "numpy")]
         for step in steps:
             before = after_steps(step, 2)
