@@ -165,7 +165,7 @@ def test_python_schedules_and_refusals_work_as_on_the_evaluator():
         steps = [sgd_step(opt=so.SGD(rate), device=device) for device in ("host", "numpy")]
         for step in steps:
             before = after_steps(step, 2)
-            with pytest.raises(so.SettingError, match="scheduled lr must be"):
+            with pytest.raises(so.SettingError, match=r"scheduled SGD.lr must be"):
                 step.execute(ones(step))
             assert state_of(step.runtime) == before
         assert state_of(steps[0].runtime) == state_of(steps[1].runtime)
