@@ -373,6 +373,7 @@ from tests.front_ends import Bind, DropIn, Execute, Torch
 
 environment, threads = dict(os.environ), torch.get_num_threads()
 weights = [np.zeros(1 << 22, np.float32) for _ in range(4)]
+os.environ["SYMOPT_DEVICE"] = environment["SYMOPT_DEVICE"] = "host"
 runs = [front(so.Adam(1.0), [w]) for front, w in zip((Execute, Bind, Torch, DropIn), weights)]
 grads = [np.ones(1 << 22, np.float32)]
 for _ in range(2):
@@ -385,14 +386,10 @@ assert environment.items() >= os.environ.items(), os.environ.items() - environme
 assert torch.get_num_threads() == threads
 if not os.fork():
     signal.alarm(10)
-    refused = 0
     for run in runs:
-        try:
-            run.step(grads)
-        except so.DeviceError as error:
-            refused += "forked" in str(error)
-    os._exit(refused)
-assert os.waitstatus_to_exitcode(os.wait()[1]) == 4
+        run.step(grads)
+    os._exit(not np.allclose(weights, -3))
+assert os.wait()[1] == 0
 """
 
 

@@ -105,7 +105,9 @@ class TestCache:
 
     def test_it_is_private_and_spares_the_second_build(self, folder, monkeypatch):
         self.load()
-        assert {stat.S_IMODE(each.stat().st_mode) & 0o77 for each in folder.parent.rglob("*")} == {0}
+        assert {stat.S_IMODE(each.stat().st_mode) & 0o77 for each in folder.parent.rglob("*")} == {
+            0
+        }
         monkeypatch.setattr(subprocess, "Popen", None)
         assert self.load().answer() == 42
 
@@ -210,7 +212,9 @@ take(large)
 print(len(os.sched_getaffinity(0)), len(threads() - first) + 1, so.Runtime(so.Graph(), "cpu").threads)
 """
     cores = so.Runtime(so.Graph(), "cpu").threads
-    said = python(THREADS + script, OMP_PROC_BIND="true", OMP_PLACES="threads", OMP_NUM_THREADS=None)
+    said = python(
+        THREADS + script, OMP_PROC_BIND="true", OMP_PLACES="threads", OMP_NUM_THREADS=None
+    )
     assert said.split() == ["1", str(cores), str(cores)]
 
 

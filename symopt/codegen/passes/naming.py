@@ -14,7 +14,6 @@ from symopt.codegen.ir.statements import (
     Let,
     Statement,
     Store,
-    map_values,
     replace_each,
 )
 from symopt.codegen.ir.values import Value
