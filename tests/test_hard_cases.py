@@ -373,8 +373,8 @@ from tests.front_ends import Bind, DropIn, Execute, Torch
 
 environment, threads = dict(os.environ), torch.get_num_threads()
 weights = [np.zeros(1 << 22, np.float32) for _ in range(4)]
-os.environ["SYMOPT_DEVICE"] = environment["SYMOPT_DEVICE"] = "host"
-runs = [front(so.Adam(1.0), [w]) for front, w in zip((Execute, Bind, Torch, DropIn), weights)]
+fronts = (Execute, Bind, Torch, DropIn)
+runs = [front(so.Adam(1.0), [w], device="host") for front, w in zip(fronts, weights)]
 grads = [np.ones(1 << 22, np.float32)]
 for _ in range(2):
     for run in runs:

@@ -209,7 +209,8 @@ print(os.wait()[1])
 def test_binding_threads_to_cores_does_not_leave_one_core(python):
     script = """
 take(large)
-print(len(os.sched_getaffinity(0)), len(threads() - first) + 1, so.Runtime(so.Graph(), "cpu").threads)
+print(len(os.sched_getaffinity(0)), len(threads() - first) + 1)
+print(so.Runtime(so.Graph(), "cpu").threads)
 """
     cores = so.Runtime(so.Graph(), "cpu").threads
     said = python(

@@ -16,7 +16,7 @@ import torch, symopt.torch
 def busy():
     '''The time that each thread has run.'''
     tasks = os.listdir("/proc/self/task")
-    return {each: int(open(f"/proc/self/task/{each}/schedstat").read().split()[0]) for each in tasks}
+    return {k: int(open(f"/proc/self/task/{k}/schedstat").read().split()[0]) for k in tasks}
 
 def workers(optimizer):
     param.grad.add_(0)
