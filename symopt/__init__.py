@@ -57,6 +57,7 @@ from symopt.graph.networks import (
     softplus,
 )
 from symopt.graph.node import Node
+from symopt.graph.outer import Outer
 from symopt.graph.products import matmul
 from symopt.graph.reductions import max, mean, min, norm, row_max, row_mean, row_sum, size, sum
 from symopt.graph.sparse import SparseRows

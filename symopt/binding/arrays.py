@@ -11,6 +11,7 @@ from symopt.binding.specs import GradientForm, WeightSpec
 from symopt.errors import InputError, near_matches
 from symopt.graph.coding import BFLOAT16, FLOAT16
 from symopt.graph.node import FLOAT32, FLOAT64, DType
+from symopt.graph.outer import Outer
 from symopt.graph.sparse import SparseRows
 from symopt.runtime.feeds import is_device_array
 
@@ -77,11 +78,31 @@ def form_of(
     """The form that takes `grad`. What no form takes is left for the runtime to refuse."""
     if grad is None:
         return spec.form
+    if isinstance(grad, Outer):
+        if len(spec.shape) != 2:
+            raise InputError(f"{spec.name!r} has shape {spec.shape}, but an Outer is a matrix.")
+        has_rows = grad.rows is not None or (spec.form.outer and spec.form.sparse)
+        rows = ("sum", "zero") if has_rows else None
+        masked = mask is not None or spec.form.mask is not None
+        return GradientForm(
+            dtype_of(spec, grad.right), rows, spec.shape[:1] if masked else None, outer=True
+        )
     if not isinstance(grad, SparseRows):
         return spec.dense_form(dtype_of(spec, grad), mask is not None, terms)
     if mask is not None:
         raise InputError(f"{spec.name!r} has both SparseRows and a mask: give one of them.")
     return GradientForm(dtype_of(spec, grad.values), options.sparse_modes(spec.name))
+
+
+def feeds_for(spec: WeightSpec, form: GradientForm, terms: list[Any]) -> list[Any]:
+    """A value for each input that `form` has for the gradient."""
+    first = terms[0]
+    if first is None:
+        return [None] * (form.terms + (form.outer and form.sparse is not None))
+    if form.outer and form.sparse:
+        none = SparseRows([], np.zeros((0, spec.shape[1]), form.dtype))
+        return [Outer(first.left, first.right), none if first.rows is None else first.rows]
+    return [spec.all_rows(first)] if form.sparse and not isinstance(first, SparseRows) else terms
 
 
 def dtype_of(spec: WeightSpec, values: Any) -> DType:

@@ -43,7 +43,7 @@ def order_bound(graph: Graph, fed_for: Mapping[Node, Node]) -> set[Node | None]:
         if node.shape:
             (weight, *others) = weights_of[node]
             whole = not others and weight is not None and node.shape == weight.shape
-            is_sparse = node.op == "input" and node.tensor.duplicates
+            is_sparse = node.op == "input" and (node.tensor.duplicates or node.tensor.is_outer)
             blind = whole and node.op in _POSITION_BLIND and not is_sparse and not is_blocked(node)
             blind = blind and not (node.op == "variable" and node.tensor.snapshot is not None)
         else:

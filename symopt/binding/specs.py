@@ -15,6 +15,7 @@ class GradientForm(NamedTuple):
     sparse: tuple[str, str] | None = None  # what is done about duplicates, and unlisted rows
     mask: Shape | None = None
     terms: int = 1  # dense gradients that are added up
+    outer: bool = False  # an `Outer`, and with `sparse` its rows as a second input
 
 
 class WeightSpec(NamedTuple):
@@ -31,7 +32,8 @@ class WeightSpec(NamedTuple):
         A masked form takes it with every row marked, and a sparse one as `all_rows`, so gradients
         that alternate build nothing.
         """
-        if self.form.sparse and (dtype, masked, terms) == (self.form.dtype, False, 1):
+        is_sparse = self.form.sparse and not self.form.outer
+        if is_sparse and (dtype, masked, terms) == (self.form.dtype, False, 1):
             return self.form
         masked = masked or self.form.mask is not None
         return GradientForm(dtype, None, self.shape[:1] if masked else None, terms)

@@ -54,10 +54,12 @@ class BoundStep:
 
     def _gradient(self, weight: Node, spec: WeightSpec) -> Node:
         graph, form, name = self.graph, spec.form, f"gradient of {weight.name}"
+        inputs = [graph.outer_input(weight.shape, form.dtype, name)] if form.outer else []
         if form.sparse:
             modes: dict[str, Any] = {"duplicates": form.sparse[0], "unlisted": form.sparse[1]}
-            inputs = [graph.sparse_input(weight.shape, form.dtype, name, **modes)]
-        else:
+            name = f"rows of the {name}" if form.outer else name
+            inputs.append(graph.sparse_input(weight.shape, form.dtype, name, **modes))
+        elif not form.outer:
             names = [f"{name} from worker {k}" for k in range(form.terms)]
             names = names if form.terms > 1 else [name]
             inputs = [graph.input(weight.shape, form.dtype, each) for each in names]

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from symopt.binding.arrays import form_of, one_for_each
+from symopt.binding.arrays import feeds_for, form_of, one_for_each
 from symopt.binding.options import Options
 from symopt.binding.sums import summands
 from symopt.binding.weights import BoundWeights
@@ -16,7 +16,6 @@ from symopt.errors import InputError, StructureError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
-from symopt.graph.sparse import SparseRows
 from symopt.graph.tensor import Array
 from symopt.optimizers.base import Optimizer, require_optimizer
 from symopt.runtime.checkpoint import PathLike
@@ -51,8 +50,8 @@ class Stepper:
     def step(self, grads: Tensors | None = None, *, masks: Tensors | None = None) -> dict[str, Any]:
         """Update the weights, and return what the rules expose, such as "grad_norm".
 
-        `grads` is a list, or a dict that may leave weights out. Each is an array, `SparseRows`, or
-        None to skip its weight. `masks` gives some weights a boolean for each row to update.
+        `grads` is a list, or a dict that may leave weights out. Each is an array, `SparseRows`,
+        `Outer`, or None to skip it. `masks` gives some weights a boolean for each row to update.
         After `accumulate`, the step is on the mean of the micro-batches, `grads` among them.
         """
         bound = self._bound
@@ -186,12 +185,9 @@ class Stepper:
             given = [term for term in terms if term is not None]
             if len(terms) > 1 and given:
                 terms = summands(spec, terms, given)
-            first = terms[0] if len(terms) == 1 else given[0] if given else None
-            form = form_of(spec, first, mask, bound.options, len(terms))
+            form = form_of(spec, terms[0], mask, bound.options, len(terms))
             specs.append(spec if form == spec.form else spec._replace(form=form))
-            if form.sparse and given and not isinstance(first, SparseRows):
-                terms = [spec.all_rows(first)]
-            values += terms if given else [None] * form.terms
+            values += feeds_for(spec, form, terms)
             if form.mask is not None:
                 values.append(np.ones(form.mask, bool) if mask is None else mask)
         divisor = self._parts if count > 1 else bound.step.parts

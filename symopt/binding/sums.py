@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from symopt.binding.arrays import dtype_of
+from symopt.binding.arrays import dtype_of, form_of
 from symopt.binding.options import Options
 from symopt.binding.specs import GradientForm, WeightSpec
 from symopt.errors import InputError
 from symopt.graph.functions import where
 from symopt.graph.graph import Graph
-from symopt.graph.node import FLOAT32, FLOAT64
+from symopt.graph.node import FLOAT32, FLOAT64, DType
+from symopt.graph.outer import Outer, formed, most_tokens
 from symopt.graph.settings import Setting
 from symopt.graph.sparse import SparseRows
 from symopt.runtime.feeds import checked_feed, feed_on_host
@@ -21,6 +22,10 @@ from symopt.runtime.profile import resident
 
 def summands(spec: WeightSpec, terms: list[Any], given: list[Any]) -> list[Any]:
     """Several workers' gradients as one list of rows, or as dense arrays with none missing."""
+    if all(isinstance(term, Outer) for term in given):
+        return [_joined_factors([_checked_factors(spec, term) for term in given])]
+    terms = [formed(_checked_factors(spec, x)) if isinstance(x, Outer) else x for x in terms]
+    given = [term for term in terms if term is not None]
     sparse = [term for term in given if isinstance(term, SparseRows)]
     if sparse and len(sparse) < len(given):
         raise _mixed_error(spec)
@@ -43,9 +48,29 @@ def _checked_rows(spec: WeightSpec, rows: SparseRows) -> SparseRows:
 def _joined_rows(parts: Sequence[SparseRows]) -> SparseRows:
     """The sum of checked sparse gradients: a step adds the rows that repeat, in this order."""
     indices = np.concatenate([part.indices for part in parts], dtype=np.int64, casting="unsafe")
-    dtypes = {part.values.dtype for part in parts}
-    dtype = dtypes.pop() if len(dtypes) == 1 else FLOAT64 if FLOAT64 in dtypes else FLOAT32
+    dtype = _common({part.values.dtype for part in parts})
     return SparseRows(indices, np.concatenate([part.values for part in parts], dtype=dtype))
+
+
+def _checked_factors(spec: WeightSpec, outer: Outer) -> Outer:
+    form = form_of(spec, outer, None, Options())
+    node = Graph().outer_input(spec.shape, form.dtype, f"gradient of {spec.name}")
+    checked = feed_on_host(node, checked_feed(node, Outer(outer.left, outer.right)))
+    rows = None if outer.rows is None else _checked_rows(spec, outer.rows)
+    return Outer(checked.left, checked.right, rows)
+
+
+def _joined_factors(parts: Sequence[Outer]) -> Outer:
+    """A sum of products is one product with all of their tokens. It is a copy."""
+    dtype = _common({part.left.dtype for part in parts})
+    sides = ([part.left for part in parts], [part.right for part in parts])
+    left, right = (np.concatenate(side, dtype=dtype) for side in sides)
+    rows = [part.rows for part in parts if part.rows is not None]
+    return Outer(left, right, _joined_rows(rows) if rows else None)
+
+
+def _common(dtypes: set[DType]) -> DType:
+    return dtypes.pop() if len(dtypes) == 1 else FLOAT64 if FLOAT64 in dtypes else FLOAT32
 
 
 def _mixed_error(spec: WeightSpec) -> InputError:
@@ -61,14 +86,19 @@ class Accumulator:
         self._sums: dict[str, Any] = {}  # kept from step to step, as memory to use again
         self._filled: set[str] = set()
         self._rows: dict[str, list[SparseRows]] = {}
+        self._factors: dict[str, Outer] = {}
         self._forms: dict[str, GradientForm] = {}
         self._is_first: dict[str, Setting] = {}
         self._step: Any = None
 
     def add(self, specs: list[WeightSpec], grads: list[Any]) -> None:
-        rows, dense = {}, {}
+        rows, dense, factors = {}, {}, dict(self._factors)
         for spec, grad in zip(specs, grads, strict=True):
-            if isinstance(grad, SparseRows):
+            if grad is not None and (isinstance(grad, Outer) or spec.name in factors):
+                grad = self._with_factors(spec, grad, factors.pop(spec.name, None))
+            if isinstance(grad, Outer):
+                factors[spec.name] = grad
+            elif isinstance(grad, SparseRows):
                 checked = _checked_rows(spec, grad)
                 rows[spec.name] = SparseRows(checked.indices.copy(), checked.values.copy())
             elif grad is not None:
@@ -82,10 +112,23 @@ class Accumulator:
         self._filled.update(spec.name for spec in dense)
         for name, part in rows.items():
             self._rows.setdefault(name, []).append(part)
+        self._factors = factors
         self.count += 1
 
+    def _with_factors(self, spec: WeightSpec, grad: Any, earlier: Outer | None) -> Any:
+        """The sum stays a pair of factors for as long as they are smaller than their product."""
+        if isinstance(grad, SparseRows):
+            raise _mixed_error(spec)
+        if isinstance(grad, Outer):
+            total = _joined_factors([*filter(None, [earlier]), _checked_factors(spec, grad)])
+            is_thin = len(total.left) <= most_tokens(*spec.shape) and spec.name not in self._filled
+            return total if is_thin else formed(total)
+        assert earlier is not None
+        node = Graph().input(spec.shape, dtype_of(spec, grad), f"gradient of {spec.name}")
+        return formed(earlier) + feed_on_host(node, checked_feed(node, grad))
+
     def totals(self, names: list[str]) -> list[Any]:
-        rows = {name: _joined_rows(parts) for name, parts in self._rows.items()}
+        rows = {name: _joined_rows(parts) for name, parts in self._rows.items()} | self._factors
         return [self._sums[name] if name in self._filled else rows.get(name) for name in names]
 
     def rename(self, former: Mapping[str, str]) -> None:
@@ -96,11 +139,15 @@ class Accumulator:
 
         filled = {name for name, old in former.items() if old in self._filled}
         vars(self).update(
-            _sums=renamed(self._sums), _rows=renamed(self._rows), _filled=filled, _forms={}
+            _sums=renamed(self._sums),
+            _rows=renamed(self._rows),
+            _factors=renamed(self._factors),
+            _filled=filled,
+            _forms={},
         )
 
     def clear(self) -> None:
-        vars(self).update(count=0, _filled=set(), _rows={})
+        vars(self).update(count=0, _filled=set(), _rows={}, _factors={})
 
     @contextmanager
     def cleared_if_interrupted(self) -> Iterator[None]:

@@ -176,7 +176,9 @@ class BoundWeights:
         description = {
             "optimizers": [self.optimizer.config()],
             "idle": {saved: name for (name, _), saved in names.items()},
-            "sparse": [spec.name for spec in self.step.specs if spec.form.sparse],
+            "sparse": [
+                spec.name for spec in self.step.specs if spec.form.sparse and not spec.form.outer
+            ],
         }
         dormant = {names[key]: value for key, value in self._dormant.items()}
         write_checkpoint(path, values_of(self.step.runtime) | dormant, description)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from symopt.codegen.kernel import Kernel
-from symopt.codegen.passes.body import Binding, Body, Level, Place
+from symopt.codegen.passes.body import Binding, Body, Instruction, Level, Place, Product
 from symopt.errors import InputError, near_matches
 from symopt.graph.coding import stored_bytes, stored_shape
 from symopt.graph.lengths import length_at
@@ -112,7 +112,9 @@ def _work(kernel: Kernel, indexed: dict[Node, _Indexed], batch: int) -> tuple[in
         flops += sum(count * visits[level] for level, count in arithmetic.items())
         if body.product is not None:
             per_term = 1 if body.product.attr.left is None else 2
-            flops += per_term * visits[Level.ELEMENT] * binding.depth
+            flops += per_term * visits[Level.ELEMENT] * _depth(body.product, binding, batch)
+        for each in (each for each in body.instructions if each.op == "gram"):
+            flops += _depth(each, binding, batch) ** 2 * sum(binding.factors[:2])
         for number, elements in _elements_read(body, binding, visits, indexed, batch).items():
             read += elements * body.operands[number].storage.itemsize
             read += _scales(binding.places[number], binding, rows)
@@ -124,6 +126,11 @@ def _work(kernel: Kernel, indexed: dict[Node, _Indexed], batch: int) -> tuple[in
             written += elements * body.operands[store.operand].storage.itemsize
             written += _scales(binding.places[store.operand], binding, rows)
     return flops, read, written
+
+
+def _depth(product: Instruction, binding: Binding, batch: int) -> int:
+    """An `Outer` is counted with as many tokens as the batch has examples."""
+    return binding.depth if product.attr.tokens is None else batch
 
 
 def _elements_read(
@@ -140,6 +147,9 @@ def _elements_read(
             whole = length_at(binding.places[number].node.size, batch)
             if each.op == "merge":
                 counts[number] = indexed[binding.places[each.attr[0]].node].indices * binding.width
+            elif isinstance(each.attr, Product) and each.attr.thin:
+                width = binding.factors[number == each.attr.right]
+                counts[number] = width * _depth(each, binding, batch)
             elif each.op == "product":
                 counts[number] = whole
             elif each.op == "lookup" or binding.places[number].kind == "partials":

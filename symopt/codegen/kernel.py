@@ -19,6 +19,7 @@ from symopt.graph.tensor import Array
 
 # What may name something in source. Tensors' names never do.
 _PLAIN = re.compile(r"[a-z][a-z0-9_]{0,39}")
+_THIN_TILE = (8, 256)
 _USUAL_BATCH = 64  # for choices that affect speed alone
 
 
@@ -64,7 +65,8 @@ class Kernel:
         geometry = ["first_chunk", "size", "chunk"]
         if self.body.by_rows:
             geometry += ["width", "row_threads"] if self.target.kind == "gpu" else ["width"]
-        geometry += ["depth"] * (self.body.product is not None)
+        geometry += ["depth"] * (self.body.product is not None or self.body.has_gram)
+        geometry += ["left_width", "right_width", "most_tokens"] * self.body.has_gram
         strides = [
             f"{name[:-3]}_{part}{run}"
             for name, operand in zip(self.operand_names, self.body.operands, strict=True)
@@ -114,7 +116,9 @@ class Kernel:
         if self.body.indexed is not None and self.target.kind == "triton":
             return 1
         if self.body.product is not None:
-            return self.target.tile_rows
+            return self.tile_rows
+        if self.body.has_gram:
+            return 1
         width = (
             max(length_at(binding.width, _USUAL_BATCH), min(self.lanes, 128))
             if self.body.by_rows
@@ -129,8 +133,19 @@ class Kernel:
         return max(-(-binding.size // self.chunk_length(binding)) * across, 1)
 
     @cached_property
+    def streams_tiles(self) -> bool:
+        """A thin product's tiles are low and wide on a CPU, so that memory is met in long runs."""
+        return self.target.on_cpu and self.body.product is not None and self.body.product.attr.thin
+
+    @property
+    def tile_rows(self) -> int:
+        return _THIN_TILE[0] if self.streams_tiles else self.target.tile_rows
+
+    @cached_property
     def tile_columns(self) -> int:
         assert self.body.product is not None
+        if self.streams_tiles:
+            return _THIN_TILE[1]
         return 16 * int(self.body.product.attr.vectors if self.target.on_cpu else 4)
 
     @property
@@ -157,7 +172,7 @@ class Kernel:
     @cached_property
     def _geometry(self) -> list[tuple[int, ...]]:
         rows, first_chunk = [], 0
-        has_product = self.body.product is not None
+        has_product, has_gram = self.body.product is not None, self.body.has_gram
         for binding in self.bindings:
             geometry = [first_chunk, binding.size, self.chunk_length(binding)]
             if self.body.by_rows:
@@ -166,13 +181,14 @@ class Kernel:
                     geometry.append(
                         self._row_threads(self.tile_columns if has_product else binding.width)
                     )
-            rows.append((*geometry, *[binding.depth] * has_product, *binding.strides))
+            geometry += [binding.depth] * (has_product or has_gram) + [*binding.factors] * has_gram
+            rows.append((*geometry, *binding.strides))
             first_chunk += self.chunks(binding)
         return [*rows, (first_chunk, *[0] * (len(rows[0]) - 1))]
 
     def _row_threads(self, width: int) -> int:
         """Threads that share a row: a power of two."""
-        if self.body.sequential:
+        if self.body.sequential or self.body.has_gram:
             return self.target.group_size
         vectors = max(-(-length_at(width, _USUAL_BATCH) // self.lanes), 1)
         return min(1 << (vectors - 1).bit_length(), self.target.group_size)

@@ -9,6 +9,7 @@ from symopt.graph.coding import decode, encode, noise, stream_of
 from symopt.graph.lengths import length_at, shape_at
 from symopt.graph.node import TRANSPARENT, Node, Tensor, constant_value
 from symopt.graph.operations import IDENTITIES, OPERATIONS
+from symopt.graph.outer import Outer, evaluate_gram, formed
 from symopt.graph.ranks import exchange
 from symopt.graph.sparse import SparseRows, densified, row_mask, without_repeats
 from symopt.graph.step import Step
@@ -58,6 +59,10 @@ def _evaluate_once(
                     value = row_mask(getattr(value, "indices", value), node)
                 elif isinstance(value, SparseRows):
                     value = densified(value, node)
+                elif isinstance(value, Outer):
+                    value = formed(value)
+            elif node.op == "gram":
+                value = _gram(node, given, values)
             elif node.op == "batch":
                 value = batch
             elif node.op == "present":
@@ -74,6 +79,13 @@ def _evaluate_once(
         for node in step.outputs
     ]
     return updated, outputs
+
+
+def _gram(node: Node, given: Mapping[Tensor, Any], values: Mapping[Node, Array]) -> Any:
+    if node.args[1:]:
+        return evaluate_gram(node, *(values[factor] for factor in node.args[1:]))
+    outer = given.get(node.args[0].tensor)
+    return 0 if outer is None else evaluate_gram(node, outer.left, outer.right)
 
 
 def _stored(variable: Node, assign: Node, value: Array, read: Callable[[Node], Array]) -> Array:

@@ -50,6 +50,7 @@ class Tensor:
     owner: Node | None = None  # the weight whose state this is
     kind: str = "exact"
     duplicates: str | None = None  # for an input fed as `SparseRows`: "sum" or "sequential"
+    is_outer: bool = False  # for an input fed as `Outer`
 
 
 class Contraction(NamedTuple):
@@ -64,6 +65,7 @@ class Contraction(NamedTuple):
     depth: int
     left_transposed: bool = False
     right_transposed: bool = False
+    thin: bool = False  # a gradient of few tokens: computed wherever it is needed, never stored
 
     def rows_and_columns(self, shape: Shape) -> tuple[int, int]:
         return math.prod(shape[: self.split]), math.prod(shape[self.split :])

@@ -19,6 +19,7 @@ from symopt.graph.node import (
     all_of,
     as_node,
     cast,
+    constant_value,
     derive,
     intern,
     is_flag,
@@ -26,12 +27,14 @@ from symopt.graph.node import (
     scalar_conditions,
 )
 from symopt.graph.operations import IDENTITIES
+from symopt.graph.outer import gram_sums, scaled_thin
 from symopt.graph.products import product
 from symopt.graph.ranks import Spread, exchanged, refuse_shard, shard_of, spread_of
 
 # Scaled by these, squares neither overflow nor underflow where the plain ones do. See `norm`.
 _SHRINK, _GROW = 2.0**-96, 2.0**80
 _SMALL_NORM, _LEAST_NORM = 2.0**-30, 2.0**-75
+_MOST_CANCELLED, _LEAST_GRAM = 16, 1e-24
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 Tensors: TypeAlias = Node | Iterable[Node]
@@ -188,8 +191,41 @@ def _whole(op: str, x: Node) -> Node:
     x = cast(x, x.precision)
     if x.tier is Tier.HOST:
         return x
-    args, attr = (x, _predicate(x, masks=True)), Reduction(op, _selecting(x, masks=True))
+    shortcut = _from_gram_matrices(x) if op == "add" and not _is_masked(x) else None
+    if shortcut is None:
+        return _sweep(op, x)
+    is_exact, total = shortcut
+    guarded = where(is_exact, total, _sweep(op, x, ~is_exact))
+    x.graph.unguarded[guarded] = _sweep(op, x)
+    return guarded
+
+
+def _sweep(op: str, x: Node, *only_if: Node) -> Node:
+    conditions = (*_selecting(x, masks=True), *only_if)
+    args, attr = (x, all_of(x.graph, conditions)), Reduction(op, conditions)
     return derive("reduce", args, attr, shape=(), conditions=scalar_conditions(x))
+
+
+def _from_gram_matrices(x: Node) -> tuple[Node, Node] | None:
+    """Whether a sum over a thin product can do without the product, and its value if so.
+
+    That holds for its squares, and for its multiple of zero, by which a rule looks for NaN. It does
+    not where the tokens' gradients nearly cancel, since the Gram matrices then lose digits.
+    """
+    if x.op != "mul":
+        return None
+    a, b = x.args
+    found = scaled_thin(a) if a is b or (b.op == "const" and constant_value(b) == 0) else None
+    if found is None:
+        return None
+    product, scalars = found
+    squares, uncancelled = (_sweep("add", gram_sums(product, each)) for each in (False, True))
+    tests = (squares * _MOST_CANCELLED >= uncancelled, uncancelled > _LEAST_GRAM)
+    x.graph.flush_safe.update(tests)
+    is_exact = tests[0] & tests[1] & isfinite(squares + uncancelled)
+    for scalar in scalars:
+        squares = squares * scalar * scalar
+    return (is_exact, squares) if a is b else (is_exact & isfinite(squares), b)
 
 
 def _selecting(x: Node, masks: bool) -> tuple[Node, ...]:

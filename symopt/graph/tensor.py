@@ -66,7 +66,8 @@ def weight_of(tensor: Node) -> Node:
 
 def has_fixed_size(tensor: Node) -> bool:
     """Indices are left out too, since their keys take memory under the same name."""
-    return not (tensor.tensor.duplicates or tensor.dtype.kind == "i" or is_batched(*tensor.shape))
+    has_rows = tensor.tensor.duplicates or tensor.tensor.is_outer
+    return not (has_rows or tensor.dtype.kind == "i" or is_batched(*tensor.shape))
 
 
 def as_bytes(contiguous: Array) -> Array:

@@ -106,6 +106,16 @@ class Variables(NodeTable):
         rows = intern(self, "indexed_rows", (), tensor, row_shape(shape), BOOL, Tier.DATA, FLOAT32)
         return self._input(tensor, shape, rows)
 
+    def outer_input(
+        self, shape: Iterable[int], dtype: DTypeLike = "float32", name: str | None = None
+    ) -> Node:
+        """The gradient of a matrix of this `shape`, fed as `Outer` with any number of tokens."""
+        name = self._new_name(name, "input")
+        shape, storage = checked_shape(name, shape), checked_dtype(name, dtype, False)
+        if len(shape) != 2 or storage == BOOL:
+            raise GraphError(f"The outer input {name!r} needs floats and two axes, not {shape}.")
+        return self._input(Tensor(name, "grad", storage, is_outer=True), shape)
+
     def lookup(self, variable: Node | str) -> Node:
         """The variable with this name, or the one that this node is or updates."""
         if not isinstance(variable, str):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from symopt.errors import GraphError, SettingError
 from symopt.graph.graph import Graph, graph_of
 from symopt.graph.node import Node
+from symopt.graph.outer import thin_if_cheaper
 from symopt.graph.storage import ROUNDINGS, STATE_DTYPES
 from symopt.optimizers.config import prepare_config, write_config
 from symopt.optimizers.declarations import DTypeOption, Hyper, Option, tensor_name
@@ -138,7 +139,7 @@ class Optimizer(Grouped):
         weights = [weight for weight in dict.fromkeys(chosen) if weight not in left_out]
         if not weights:
             raise GraphError(f"There is no variable to train for the loss {loss!r}.")
-        grads = grad(loss, weights)
+        grads = list(map(thin_if_cheaper, grad(loss, weights)))
         return Updates(self.make_multiple(weights, grads, graph), zip(weights, grads, strict=True))
 
     def _build(self, weights: Iterable[Node], grads: Iterable[Node], graph: Graph) -> list[Node]:

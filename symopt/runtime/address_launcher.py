@@ -60,9 +60,10 @@ class AddressLauncher(Launcher):
 
     def _feed(self, addresses: bytes, others: Mapping[int, Any]) -> object:
         blocks = None
-        if others or self._plan.keys:
+        further = self._plan.fed_regions - len(self._present)
+        if others or further:
             blocks, fed = self._place(others), array("q", addresses)
-            fed.extend([0] * len(self._plan.keys))
+            fed.extend([0] * further)
             for region, at in zip(blocks, self._memory.addresses(blocks.values()), strict=True):
                 fed[region] = at
             addresses = fed.tobytes()
@@ -87,5 +88,5 @@ class AddressLauncher(Launcher):
         size = len(self._tensor_tables) + 2 * WORD * len(fed)
         if (len(self._remembered) + 1) * size > _MOST_REMEMBERED_BYTES:
             self._remembered.clear()
-        if size <= _MOST_REMEMBERED_BYTES and not self._plan.keys:
+        if size <= _MOST_REMEMBERED_BYTES and len(fed) == len(self._present):
             self._remembered[addresses] = bytes(self._tensor_tables), present

@@ -184,7 +184,11 @@ class Executable:
             if type(value) is np.ndarray
             and (value.shape, value.dtype) == (self._shapes[position], node.tensor.storage)
             and value.flags.c_contiguous
-            and not (node.tensor.duplicates or position in self._runner.sorted_inputs)
+            and not (
+                node.tensor.duplicates
+                or node.tensor.is_outer
+                or position in self._runner.sorted_inputs
+            )
         }
         self._others = [k for k, v in enumerate(values) if v is not None and k not in self._plain]
         self._layouts = layouts = ArrayLayouts(values, ignored=self._others)

@@ -12,6 +12,7 @@ from symopt.errors import InputError, near_matches
 from symopt.graph.coding import is_blocked
 from symopt.graph.lengths import shape_at
 from symopt.graph.node import INT64, Node, Shape
+from symopt.graph.outer import Outer
 from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
@@ -45,7 +46,16 @@ def on_host(array: Any) -> Array:
     return np.asarray(array.map_to_host(queue, cl.map_flags.READ))
 
 
+def float_arrays(feed: Any) -> tuple[Any, ...]:
+    """What kernels read of a checked feed, indices apart."""
+    if isinstance(feed, Outer):
+        return feed.left, feed.right
+    return () if feed is None else (feed.values if isinstance(feed, SparseRows) else feed,)
+
+
 def feed_on_host(node: Node, value: Any) -> Any:
+    if isinstance(value, Outer):
+        return Outer(on_host(value.left), on_host(value.right))
     if isinstance(value, SparseRows):
         return SparseRows(indices_on_host(node, value.indices), on_host(value.values))
     return None if value is None else on_host(value)
@@ -79,9 +89,11 @@ def in_order(step: Step, feeds: Mapping[Any, Any]) -> list[Any]:
 
 
 def checked_feed(node: Node, value: Any, batch: int = 0) -> Any:
-    """`value` as None, a NumPy or pyopencl array, or `SparseRows` with flat indices."""
+    """`value` as None, a NumPy or pyopencl array, or a flattened `SparseRows` or `Outer`."""
     if value is None:
         return None
+    if node.tensor.is_outer or isinstance(value, Outer):
+        return _checked_outer(node, value)
     if isinstance(value, SparseRows) != (node.tensor.duplicates is not None):
         raise InputError(
             f"{node!r} is a dense input: make it with graph.sparse_input to feed SparseRows."
@@ -153,6 +165,27 @@ def _checked_rows(node: Node, rows: SparseRows) -> SparseRows:
         check_indices(indices, *_rows_of(node))
     count = indices.size
     return SparseRows(indices.reshape(count), values.reshape(count, *node.shape[1:]))
+
+
+def _checked_outer(node: Node, outer: Any) -> Outer:
+    if not isinstance(outer, Outer):
+        raise InputError(f"{node!r} is an outer input: feed Outer, not {type(outer).__name__}.")
+    if not node.tensor.is_outer:
+        raise InputError(f"{node!r} cannot be fed an Outer: make it with graph.outer_input.")
+    if outer.rows is not None:
+        raise InputError(f"{node!r} takes no rows: add a graph.sparse_input to it, or use so.bind.")
+    factors = [x if is_device_array(x) else _as_numpy(node, x) for x in (outer.left, outer.right)]
+    tokens = factors[0].shape[:-1]
+    if [x.shape for x in factors] != [(*tokens, width) for width in node.shape]:
+        raise InputError(
+            f"{node.name!r} needs factors of shapes (tokens, {node.shape[0]}) and (tokens, "
+            f"{node.shape[1]}), but was given {factors[0].shape} and {factors[1].shape}."
+        )
+    left, right = (
+        checked_array(node, given, (*tokens, width)).reshape(math.prod(tokens), width)
+        for given, width in zip((outer.left, outer.right), node.shape, strict=True)
+    )
+    return Outer(left, right)
 
 
 def _rows_of(node: Node) -> tuple[int, str]:

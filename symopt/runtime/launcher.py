@@ -14,6 +14,7 @@ from symopt.codegen.program import Program
 from symopt.errors import DeviceError
 from symopt.graph.lengths import is_batched, length_at, shape_at
 from symopt.graph.node import FLOAT64, INT64, DType, Node
+from symopt.graph.outer import Outer
 from symopt.graph.ranks import exchange
 from symopt.graph.settings import Setting
 from symopt.graph.sparse import SparseRows
@@ -141,13 +142,20 @@ class Launcher(Runner):
     def _place(self, others: Mapping[int, Any]) -> dict[int, Block]:
         """Where kernels find these inputs, and the keys of all inputs, by region."""
         keys, inputs = self._plan.keys, self._program.step.inputs
-        blocks = dict.fromkeys(keys.values(), self._no_keys)
+        factors = self._plan.factors
+        counts = [*keys.values(), *(tokens for _, tokens in factors.values())]
+        blocks = dict.fromkeys(counts, self._no_keys)
         for position, value in others.items():
             if value is None:
                 continue
             indices = value
             if isinstance(value, SparseRows):
                 indices, value = value.indices, value.values
+            elif isinstance(value, Outer):
+                rest = (value.left, np.array(value.left.shape[:1], np.int64))
+                for region, array in zip(factors.get(position, ()), rest, strict=False):
+                    blocks[region] = self._block_for(region, array)
+                value = value.right
             if position in keys:
                 found = self._sorted_keys(inputs[position], indices)
                 blocks[keys[position]] = self._block_for(keys[position], found)

@@ -10,8 +10,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from symopt.errors import InputError
 from symopt.graph.node import Node
-from symopt.graph.sparse import SparseRows
 from symopt.graph.tensor import Array
+from symopt.runtime.feeds import float_arrays
 
 _FEW = 8  # for which a loop is faster than calls to NumPy
 
@@ -51,9 +51,11 @@ class Spans:
         return bool(np.count_nonzero(before_end > reach.searchsorted(starts, "right")))
 
     def refuse_overlap(self, node: Node, value: Any) -> None:
-        array = value.values if isinstance(value, SparseRows) else value
-        if array is None or not array.size:
-            return
+        for array in float_arrays(value):
+            if array.size:
+                self._refuse_array(node, array)
+
+    def _refuse_array(self, node: Node, array: Any) -> None:
         start, end = _span(array)
         for k in range(bisect_right(self._reach, start), bisect_left(self._starts, end)):
             other, written = self._entries[k]

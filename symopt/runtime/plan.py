@@ -69,7 +69,7 @@ class Output(NamedTuple):
 class LaunchPlan:
     """A program's regions, its launches, and the first state of the image that drives them.
 
-    A region is memory with one address. Inputs are numbered first, then their keys: these
+    A region is memory with one address. Inputs are numbered first, then their further parts: these
     `fed_regions` change from step to step. The image is one block of bytes, in four parts:
     ticket counters, tensor tables, scalars tables, and host values, which kernels never read.
 
@@ -83,12 +83,18 @@ class LaunchPlan:
         self._size = 0
         self._initial: list[tuple[int, Array]] = []
         located = [[scratch.locate(p) for b in k.bindings for p in b.places] for k in kernels]
-        keyed = {region.node for each in located for region, _ in each if region.kind == "keys"}
+        used = {region for each in located for region, _ in each}
         self.regions = {Region("input", node): k for k, node in enumerate(step.inputs)}
         self.keys = {
             k: self._region(Region("keys", node))
             for k, node in enumerate(step.inputs)
-            if node in keyed
+            if Region("keys", node) in used
+        }
+        # An `Outer` has its right factor in the input's region, and these for the rest.
+        self.factors = {
+            k: (self._region(Region("left", node)), self._region(Region("tokens", node)))
+            for k, node in enumerate(step.inputs)
+            if Region("left", node) in used
         }
         self.fed_regions = len(self.regions)
 

@@ -127,7 +127,7 @@ def _total(node: Node, position: int, adjoint: Node) -> Node:
 
 def _product(node: Node, position: int, adjoint: Node) -> Node:
     shape, adjoint = node.args[position].shape, broadcast_to(adjoint, node.shape)
-    _, depth, left_transposed, right_transposed = node.contraction
+    _, depth, left_transposed, right_transposed = node.contraction[:4]
     rows, columns = node.contraction.rows_and_columns(node.shape)
     if len(node.args) == 1:
         trailing = _split(shape, depth)

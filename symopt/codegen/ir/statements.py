@@ -186,6 +186,7 @@ class Tile(Statement):
     begin: Value
     end: Value
     left: Value
+    rows: int  # at most
     columns: int
     width: Value
     depth: Value

@@ -14,7 +14,8 @@ from symopt.errors import GraphError
 from symopt.graph.coding import is_blocked, stream_of
 from symopt.graph.graph import graph_of
 from symopt.graph.lengths import is_batched, length_at
-from symopt.graph.node import TRANSPARENT, DType, Node, Shape, Tier, broadcasts_to, row_shape
+from symopt.graph.node import INT64, TRANSPARENT, DType, Node, Shape, Tier, broadcasts_to, row_shape
+from symopt.graph.outer import most_gram_tokens
 
 
 class Level(IntEnum):
@@ -30,7 +31,7 @@ class Place(NamedTuple):
 
     kind: Literal[
         "variable", "input", "keys", "output", "temporary", "snapshot", "readback", "partials",
-        "reduced", "scales", "part",
+        "reduced", "scales", "part", "left", "tokens",
     ]  # fmt: skip
     node: Node
     position: int | None = None  # among the partial results of a total, or the parts of a tensor
@@ -53,6 +54,8 @@ class Product(NamedTuple):
     left_transposed: bool
     right_transposed: bool
     vectors: int  # of 16 columns in a tile: fewer for a narrow result
+    thin: bool = False  # its depth is small, so that the work after it is bound by memory
+    tokens: int | None = None  # the operand that holds its depth, if only the step knows that
 
 
 class Instruction(NamedTuple):
@@ -62,6 +65,7 @@ class Instruction(NamedTuple):
       `narrowed` (a dtype)
     - `load` (an operand) and `product` (a `Product`), whose arguments say whether there is
       anything to read
+    - `gram` (a `Product`) and `gram_diagonal`, with such arguments too
     - `lookup` (a table operand), with a row's index and then such arguments; `one_hot` of an index
     - `indexed` (a keys operand), `merge` (a keys operand and a values operand)
     """
@@ -75,7 +79,7 @@ class Instruction(NamedTuple):
     @property
     def reads(self) -> tuple[int, ...]:
         """The operands whose elements it reads."""
-        if self.op == "product":
+        if isinstance(self.attr, Product):
             return tuple(number for number in self.attr[:2] if number is not None)
         if self.op == "merge":
             return (self.attr[1],)
@@ -105,6 +109,10 @@ class Body(NamedTuple):
     dynamic: bool = False  # the size follows the batch, so a fixed number of chunks share the work
     product: Instruction | None = None
 
+    @property
+    def has_gram(self) -> bool:
+        return any(each.op.startswith("gram") for each in self.instructions)
+
 
 @dataclass(eq=False)
 class Binding:
@@ -114,6 +122,7 @@ class Binding:
     size: int  # rows, for a pass that goes by rows
     width: int = 1
     depth: int = 0  # of its matrix product
+    factors: tuple[int, ...] = ()  # of a thin one: their widths, and the most tokens for `gram`
     places: list[Place] = field(default_factory=list)
     strides: list[int] = field(
         default_factory=list
@@ -207,6 +216,11 @@ class _Extraction:
                 return self._load(Place("reduced", node), node)
             case "indexed_rows":
                 return self._emit("indexed_rows", (), self._keys(node), node, Level.ROW)
+            case "input" if node.tensor.is_outer:
+                return self._emit("product", args, self._product(node), node, Level.ELEMENT)
+            case "gram":
+                op = "gram_diagonal" if node.attr else "gram"
+                return self._emit(op, args, self._product(node.args[0]), node, Level.ROW)
             case "input" if node.tensor.duplicates:
                 operand = self._operand(Place("input", node), node.shape)
                 return self._emit("merge", (), (self._keys(node), operand), node, Level.ELEMENT)
@@ -253,10 +267,21 @@ class _Extraction:
         return self._emit("lookup", (index, *guards), operand, node, Level.ELEMENT)
 
     def _product(self, node: Node) -> Product:
+        if node.op == "input":
+            kinds: tuple[Any, ...] = ("left", "input", "tokens")
+            first, second, tokens = (self._operand(Place(kind, node)) for kind in kinds)
+            return self._thin(node, Product(first, second, True, False, 4, True, tokens))
         *left, right = (self._operand(self._place(source)) for source in value_args(node))
-        _, self.binding.depth, *transposed = node.contraction
+        how = node.contraction
+        self.binding.depth, transposed = how.depth, (how.left_transposed, how.right_transposed)
         vectors = next((v for v in (1, 2) if length_at(self.binding.width, 64) <= 16 * v), 4)
-        return Product(left[0] if left else None, right, transposed[0], transposed[1], vectors)
+        product = Product(left[0] if left else None, right, *transposed, vectors, how.thin)
+        return self._thin(node, product) if how.thin else product
+
+    def _thin(self, node: Node, product: Product) -> Product:
+        """Gram matrices are not in the shape of their product, so the table must say that."""
+        self.binding.factors = (*node.shape, most_gram_tokens(*node.shape))
+        return product
 
     def _load(self, place: Place, node: Node, guard: tuple[int, ...] = ()) -> int:
         transposed = node.op == "transpose" and place.node is not node
@@ -332,8 +357,12 @@ class _Extraction:
 
 
 def _storage(place: Place) -> DType:
+    if place.kind == "tokens":
+        return INT64
     stored: DType = (
-        place.node.tensor.storage if place.kind in ("variable", "input") else place.node.dtype
+        place.node.tensor.storage
+        if place.kind in ("variable", "input", "left")
+        else place.node.dtype
     )
     return stored
 

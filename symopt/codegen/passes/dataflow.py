@@ -8,13 +8,14 @@ from symopt.graph.codecs import GROUP
 from symopt.graph.coding import block_rows, is_blocked
 from symopt.graph.lengths import is_batched
 from symopt.graph.node import TRANSPARENT, Node, Shape, Tier, row_shape
+from symopt.graph.outer import is_thin
 from symopt.graph.tensor import weight_of
 
 # Passes run at even stages; those that combine their partial results run at the odd ones between.
 STAGE_STRIDE = 2
 
 # Operations that pick elements out of memory, so their arguments must lie there.
-ADDRESSING = frozenset({"reshape", "transpose", "product", "lookup", "one_hot", "scatter"})
+ADDRESSING = frozenset({"reshape", "transpose", "product", "lookup", "one_hot", "scatter", "gram"})
 # Values that a pass reads from memory.
 LOADED = ADDRESSING | {"variable", "input", "indexed_rows", "reduce", "total", "exchange"}
 
@@ -40,8 +41,8 @@ def keeps_blocks(shape: Shape, split: int) -> bool:
 
 
 def value_args(node: Node) -> tuple[Node, ...]:
-    if node.op in ADDRESSING:
-        return tuple(map(_flat_source, node.args))
+    if node.op in ADDRESSING:  # Gram matrices need the factors, and not their product
+        return tuple(map(_flat_source, node.args[node.op == "gram" :]))
     return node.args[:1] if node.op in TRANSPARENT else node.args
 
 
@@ -54,7 +55,7 @@ def _flat_source(node: Node) -> Node:
 def is_resident(node: Node) -> bool:
     """Whether the value lies in memory, in order, without any pass having put it there."""
     plain = node.op in ("variable", "input") and node.tier is not Tier.HOST
-    return plain and node.tensor.duplicates is None
+    return plain and node.tensor.duplicates is None and not node.tensor.is_outer
 
 
 def postorder(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]]) -> list[Node]:
@@ -94,7 +95,7 @@ class Dataflow:
 
     def _visit(self, node: Node) -> None:
         args = value_args(node)
-        may_cut = self.rows or node.op in ADDRESSING or node.op == "row_reduce"
+        may_cut = self.rows or node.op in ADDRESSING or node.op == "row_reduce" or is_thin(node)
         if may_cut:
             self._find_rows(node, args)
         ready, family = 0, None
@@ -119,6 +120,8 @@ class Dataflow:
         self.ready[node] = ready
         if node.op in ("variable", "input"):
             self.family[node] = weight_of(node)
+        elif node.op == "gram":
+            self.family[node] = node.args[0]
         elif node.op == "assign":
             self.family[node] = self.family.get(node.assignment.variable, node.assignment.variable)
         elif family is not None and node.op not in ("total", "exchange"):
@@ -145,6 +148,8 @@ class Dataflow:
             return False
         if rows.product is None:
             return shape in (rows.shape, rows.row_shape)
+        if is_thin(rows.product):
+            return shape == rows.shape
         # A product is too dear to compute twice, so it is stored rather than kept waiting.
         return shape == rows.shape and all(
             self.ready[arg] + STAGE_STRIDE * (self.rows.get(arg, rows) != rows)
@@ -161,6 +166,8 @@ def _own_rows(node: Node) -> RowView | None:
             return RowView(node.shape, node.contraction.split, node)
         case "lookup" | "one_hot":
             return RowView(node.shape, node.args[-1].ndim)
-        case "scatter":
+        case "input" if node.tensor.is_outer:
+            return RowView(node.shape, 1, node)
+        case "scatter" | "gram":
             return RowView(node.shape, 1)
     return None

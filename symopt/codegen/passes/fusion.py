@@ -23,6 +23,7 @@ from symopt.graph.codecs import GROUP
 from symopt.graph.coding import block_rows, is_blocked
 from symopt.graph.limits import MOST_KERNELS, MOST_OPERATIONS
 from symopt.graph.node import Node, Shape, Tier, is_flag, row_shape, unwrap
+from symopt.graph.outer import is_thin
 from symopt.graph.step import Step
 
 # Source must not grow with the number of tensors, even when all of them hang on one weight.
@@ -305,7 +306,13 @@ def _merge_order(one: Pass, other: Pass) -> tuple[Pass, Pass] | None:
     if one is other or len(one.results) + len(other.results) > _MOST_RESULTS // 2:
         return None
     if one.product is not None or other.product is not None:
-        return None
+        kept, absorbed = (one, other) if other.product is None else (other, one)
+        is_plain = absorbed.split is None and absorbed.shape == kept.shape
+        return (
+            (kept, absorbed)
+            if is_plain and kept.product is not None and is_thin(kept.product)
+            else None
+        )
     if one.shape == other.shape:
         compatible = None in (one.split, other.split) or one.split == other.split
         return (one, other) if compatible else None

@@ -1,5 +1,7 @@
 """Lowering: a kernel as IR on blocks, which says what is done and not by which thread."""
 
+import math
+
 from symopt.codegen.ir import values as ir
 from symopt.codegen.ir.statements import (
     Assign,
@@ -18,7 +20,7 @@ from symopt.codegen.ir.statements import (
 )
 from symopt.codegen.ir.values import LANES, ROWS, ZERO, Access, Value
 from symopt.codegen.kernel import Kernel
-from symopt.codegen.passes.body import Instruction, Level, Write
+from symopt.codegen.passes.body import Instruction, Level, Product, Write
 from symopt.codegen.passes.instructions import (
     AXES,
     BEGIN,
@@ -34,6 +36,7 @@ from symopt.codegen.passes.instructions import (
 from symopt.graph.node import INT32, INT64
 from symopt.graph.operations import IDENTITIES
 
+_SWEEPING = ("row_reduce", "gram", "gram_diagonal")
 _CHUNK = ir.variable("chunk")
 
 
@@ -55,7 +58,7 @@ class _Lowering:
         self._phase: list[int] = []
         for each in self._body.instructions:
             before = max((self._phase[arg] for arg in each.args), default=0)
-            self._phase.append(before + (each.op == "row_reduce"))
+            self._phase.append(before + (each.op in _SWEEPING))
         self._partials = {
             write: ir.variable(
                 f"part{k}", self._body.instructions[write.value].dtype, AXES[write.level]
@@ -135,10 +138,43 @@ class _Lowering:
         block = None if product.right_transposed else values.block_at(product.right, index, count)
         factors = (left, values.element_at(product.right, index))
         given = ir.all_of(*(values[arg] for arg in instruction.args))
-        span = (BEGIN, END, LEFT, self._kernel.tile_columns, WIDTH, depth)
+        span = (BEGIN, END, LEFT, self._kernel.tile_rows, self._kernel.tile_columns, WIDTH, depth)
         return [
-            Let(depth, ir.where(given & (BEGIN < END), _column("depth"), 0)),
+            Let(depth, ir.where(given & (BEGIN < END), self._depth(product), 0)),
             Tile(row, step, column, count, factors, block, product.left_transposed, *span),
+        ]
+
+    def _depth(self, product: Product) -> Value:
+        if product.tokens is None:
+            return _column("depth")
+        return ir.load(self._values.buffers[product.tokens], ZERO)
+
+    def _gram(self, index: int) -> Code:
+        """A row sums the pairs of some tokens with each token up to them. See `graph.outer`."""
+        each, total = self._body.instructions[index], self._values.name(index)
+        later, earlier, tokens = (
+            ir.variable(f"{x}{index}") for x in ("later", "earlier", "tokens")
+        )
+        pair: Code = []
+        term = ir.where(ir.equal(earlier, later), ir.const(1, each.dtype), 2)
+        for side, number in (("left", each.attr.left), ("right", each.attr.right)):
+            width, dot = _column(f"{side}_width"), ir.variable(f"{side}_dot", each.dtype, ROWS)
+            part = ir.variable(f"{side}_part", each.dtype, ROWS | LANES)
+            sweep = self._sweep(ZERO, width, [])
+            a, b = (
+                self._values.block_at(number, token * width + sweep.index, sweep.count)
+                for token in (later, earlier)
+            )
+            sweep.body.append(Assign(part, part + a * b))
+            pair += [_start(part, "add"), sweep, Reduce(dot, "add", part, "row")]
+            term = term * dot
+        first, few = ZERO if each.op == "gram" else later, tokens <= _column("most_tokens")
+        pairs = For(earlier, first, later + 1, ZERO + 1, [*pair, Assign(total, total + term)])
+        given = ir.all_of(*(self._values[arg] for arg in each.args))
+        return [
+            Let(tokens, ir.where(given, self._depth(each.attr), 0)),
+            Let(total, ir.where(few, ir.const(0, each.dtype), math.nan), mutable=True),
+            For(later, ROW, ir.where(few, tokens, 0), _column("size"), [pairs]),
         ]
 
     def _rows(self) -> Code:
@@ -162,6 +198,7 @@ class _Lowering:
             span = (LEFT, ir.minimum(LEFT + self._kernel.tile_columns, WIDTH))
         work: Code = []
         for phase in range(1, max(self._phase, default=0) + 1):
+            work += [line for index in self._grams(phase) for line in self._gram(index)]
             work += self._row_reductions(phase, *span) + values.define(self._at(Level.ROW, phase))
         work += self._last_sweep(*span)
         finish = self._write([write for write in body.stores if write.level is Level.ROW])
@@ -172,12 +209,18 @@ class _Lowering:
         )
         return [*cursors, loop]
 
+    def _grams(self, phase: int) -> list[int]:
+        instructions = enumerate(self._body.instructions)
+        return [k for k, x in instructions if x.op.startswith("gram") and self._phase[k] == phase]
+
     def _row_reductions(self, phase: int, begin: Value, end: Value) -> Code:
         parts = {
             index: ir.variable(f"row_part{index}", each.dtype, ROWS | LANES)
             for index, each in enumerate(self._body.instructions)
             if each.op == "row_reduce" and self._phase[index] == phase
         }
+        if not parts:
+            return []
         found = [(index, self._body.instructions[index], part) for index, part in parts.items()]
         sweep = self._sweep(begin, end, [each.args[0] for _, each, _ in found])
         for _, each, part in found:
@@ -203,7 +246,7 @@ class _Lowering:
         index = ir.variable("i" if self._sweeps == 1 else f"i{self._sweeps}", INT64)
         sweep = Sweep(index, ir.variable("n", INT32, ROWS), begin, end, [])
         instructions, needed = self._body.instructions, set(roots)
-        for number in range(max(roots), -1, -1):
+        for number in range(max(roots, default=-1), -1, -1):
             if number in needed and instructions[number].level is Level.ELEMENT:
                 needed.update(instructions[number].args)
         elements = [k for k in sorted(needed) if instructions[k].level is Level.ELEMENT]
@@ -235,7 +278,7 @@ class _Lowering:
         return [
             index
             for index, each in enumerate(self._body.instructions)
-            if each.level is level and self._phase[index] == phase and each.op != "row_reduce"
+            if each.level is level and self._phase[index] == phase and each.op not in _SWEEPING
         ]
 
     def _predicate(self, level: Level) -> Value:

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from symopt.codegen.ir import values as ir
 from symopt.codegen.ir.statements import (
@@ -51,8 +52,9 @@ def _naming_shared(statement: Statement, numbers: Iterator[int]) -> Code:
 
     if max(uses.values(), default=0) < 2:
         return [statement]
+    kind: Any = type(statement)
     fields = [name(item) if type(item) is Value else item for item in vars(statement).values()]
-    return [*lets, type(statement)(*fields)]
+    return [*lets, kind(*fields)]
 
 
 def _without_unused(code: Code, used: set[Hashable]) -> Code:

@@ -17,7 +17,8 @@ class Region(NamedTuple):
     """Memory with one address. Partial results and readbacks each share a region."""
 
     kind: Literal[
-        "variable", "input", "keys", "output", "temporary", "snapshot", "reductions", "readbacks"
+        "variable", "input", "keys", "output", "temporary", "snapshot", "reductions", "readbacks",
+        "left", "tokens",
     ]  # fmt: skip
     node: Node | None = None
     part: int = 0

@@ -35,5 +35,5 @@ def _check_read(place: Place, reader: Binding, writers: dict[Place, Binding]) ->
     if place.kind == "variable":
         if writer is not None and writer is not reader and writer.stage <= reader.stage:
             raise CompilerBug(f"{place.node!r} is stored before a pass has read its old value.")
-    elif place.kind != "input" and (writer is None or writer.stage >= reader.stage):
+    elif place.kind not in ("input", "left") and (writer is None or writer.stage >= reader.stage):
         raise CompilerBug(f"The {place.kind} {place.node!r} is read before it is written.")

@@ -56,7 +56,7 @@ def for_cores(kernel: Function, target: Target) -> Function:
     code = replace_each(code, Reduce, lambda r: sweeps.reduce_lanes(r.variable, r.op, r.value))
     code = replace_each(code, Once, lambda each: each.body)
     if isinstance(tile, Tile):
-        code = tiles.in_registers(code, tile, target.tile_rows)
+        code = tiles.in_registers(code, tile)
     chunks = replace(chunks, body=map_values(code, sweeps.with_scalar_groups, {}))
     if target.kind == "cpu":
         return replace(kernel, body=_by_tickets(chunks), lanes=target.lanes)

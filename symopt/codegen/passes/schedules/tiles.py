@@ -43,7 +43,7 @@ def _fma(a: Value, b: Value, c: Value) -> Value:
     return Value("fma", (a, b, c), c.dtype, c.axes)
 
 
-def in_registers(code: Code, tile: Tile, rows: int) -> Code:
+def in_registers(code: Code, tile: Tile) -> Code:
     """For a CPU. Each sum runs through the depth in order, whatever the registers hold."""
     dtype = tile.factors[1].dtype
     totals, panel, sums = (
@@ -79,7 +79,7 @@ def in_registers(code: Code, tile: Tile, rows: int) -> Code:
     ]
     panels = For(_FIRST, ZERO, ir.maximum(tile.depth, 1), ZERO + _PANEL_STEPS, one_panel)
     compute: Code = [
-        Allocate(totals, vectors * rows),
+        Allocate(totals, vectors * tile.rows),
         Let(along, ir.maximum(ir.minimum(vectors, registers // 8), 1)),
         Let(down, ir.maximum(ir.minimum(registers // 2 // along, most_down), 1)),
         If(tile.left < tile.width, [panels]),
@@ -110,7 +110,7 @@ def _pack(tile: Tile, panel: Buffer, vectors: Value) -> For:
 
 def in_local_memory(code: Code, tile: Tile, target: Target) -> tuple[Allocate, Code]:
     """For a work-group. Both factors pass through local memory, and then the tile lies there."""
-    dtype, size, rows = tile.factors[1].dtype, target.group_size, target.tile_rows
+    dtype, size, rows = tile.factors[1].dtype, target.group_size, tile.rows
     memory, across = Buffer("tile", dtype, "local", axes=LANES), tile.columns // target.lanes
     lefts = _STAGED_STEPS * tile.columns  # the left factor's place; odd strides avoid conflicts
     length = max(rows * tile.columns, lefts + _STAGED_STEPS * (rows + 1))

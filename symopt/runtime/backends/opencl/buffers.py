@@ -10,14 +10,13 @@ from symopt.codegen.program import Program
 from symopt.codegen.target import SLOT_SHIFT
 from symopt.errors import DeviceError
 from symopt.graph.node import Node
-from symopt.graph.sparse import SparseRows
 from symopt.graph.tensor import Array
 from symopt.runtime.backend import Device
 from symopt.runtime.backends.opencl.driver import check_process
 from symopt.runtime.backends.opencl.kernels import Enqueuer
 from symopt.runtime.backends.opencl.memory import part_of
 from symopt.runtime.backends.opencl.sort import DeviceSorter
-from symopt.runtime.feeds import is_device_array
+from symopt.runtime.feeds import float_arrays, is_device_array
 from symopt.runtime.launcher import Call, Launcher
 from symopt.runtime.store import Store
 
@@ -77,9 +76,10 @@ class BufferLauncher(Launcher):
         self._link()
         copied = {region for region, block in self._staging.items() if blocks.get(region) is block}
         self._arrays = self._attached + [
-            value.values if isinstance(value, SparseRows) else value
+            array
             for position, value in others.items()
-            if value is not None and position not in copied
+            if position not in copied
+            for array in filter(is_device_array, float_arrays(value))
         ]
         self._other_queues = {array.queue for array in self._arrays} - {None, self._queue}
         self._must_wait = bool(copied or self._other_queues or not self._arrays)
