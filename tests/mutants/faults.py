@@ -33,7 +33,10 @@ TRANSFORMS = selected("optimizers/test_transforms", "not cpu and not gpu")
 AVERAGES = selected("optimizers/test_averages", "not cpu and not gpu")
 SCHEDULES = selected("optimizers/test_schedules", "numpy")
 SPARSE = selected("optimizers/test_sparse", "numpy")
-CODECS = selected("codegen/test_narrow", "not gpu and not bits_of")
+CODECS = (
+    "tests/graph/test_rounding.py",
+    *selected("codegen/test_narrow", "test_rounding or cpu and (every_code or stall)"),
+)
 GRAPHS = selected("codegen/test_random_graphs", "on_the_host")
 CPU = selected("codegen/test_kernels", "cpu")
 GPU = selected("codegen/test_kernels", "gpu")
