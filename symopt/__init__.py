@@ -2,7 +2,6 @@
 
 from symopt.binding.all_reduce import LocalAllReduce
 from symopt.binding.stepper import Stepper, bind
-from symopt.codegen.program import Program, lower
 from symopt.codegen.target import Target
 from symopt.errors import (
     CheckpointError,
@@ -62,6 +61,7 @@ from symopt.graph.products import matmul
 from symopt.graph.reductions import max, mean, min, norm, row_max, row_mean, row_sum, size, sum
 from symopt.graph.sparse import SparseRows
 from symopt.optimizers import *  # noqa: F403
+from symopt.program import Program, lower
 from symopt.runtime.executable import Executable
 from symopt.runtime.runtime import Runtime
 from symopt.symbolic.autodiff import grad

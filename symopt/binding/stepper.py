@@ -10,7 +10,6 @@ from symopt.binding.arrays import feeds_for, form_of, one_for_each
 from symopt.binding.options import Options
 from symopt.binding.sums import summands
 from symopt.binding.weights import BoundWeights
-from symopt.codegen.program import Program
 from symopt.codegen.target import Target
 from symopt.errors import InputError, StructureError
 from symopt.graph.graph import Graph
@@ -18,6 +17,7 @@ from symopt.graph.node import Node
 from symopt.graph.settings import Setting
 from symopt.graph.tensor import Array
 from symopt.optimizers.base import Optimizer, require_optimizer
+from symopt.program import Program
 from symopt.runtime.checkpoint import PathLike
 from symopt.runtime.feeds import checked_feed
 from symopt.runtime.runtime import Runtime

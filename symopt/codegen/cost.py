@@ -6,19 +6,17 @@ import math
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from symopt.codegen.kernel import Kernel
 from symopt.codegen.passes.body import Binding, Body, Instruction, Level, Place, Product
+from symopt.codegen.passes.kernel import Kernel
+from symopt.codegen.passes.scratch import Scratch
 from symopt.errors import InputError, near_matches
 from symopt.graph.coding import stored_bytes, stored_shape
 from symopt.graph.lengths import length_at
 from symopt.graph.node import Node
 from symopt.graph.operations import OPERATIONS
 from symopt.graph.step import Step
-
-if TYPE_CHECKING:
-    from symopt.codegen.program import Program
 
 # How many different rows the sparse and integer inputs name: one number, or one for each by name.
 RowCounts: TypeAlias = int | Mapping[str, int] | None
@@ -53,24 +51,28 @@ class _Indexed(NamedTuple):
     rows: int  # different ones
 
 
-def program_cost(program: Program, rows: RowCounts, batch: int) -> Cost:
-    indexed = _indexed(program.step, rows, batch)
-    work = [_work(kernel, indexed, batch) for kernel in program.kernels]
+def program_cost(
+    step: Step, kernels: list[Kernel], scratch: Scratch, rows: RowCounts, batch: int
+) -> Cost:
+    indexed = _indexed(step, rows, batch)
+    work = [_work(kernel, indexed, batch) for kernel in kernels]
     flops, read, written = (sum(each[k] for each in work) for k in range(3))
-    scratch = sum(program.scratch.sizes_at(batch).values())
-    return Cost(flops, read, written, len(work), _state_bytes(program.step.variables), scratch)
+    scratch_bytes = sum(scratch.sizes_at(batch).values())
+    return Cost(flops, read, written, len(work), _state_bytes(step.variables), scratch_bytes)
 
 
-def kernel_costs(program: Program, rows: RowCounts, batch: int) -> dict[str, Cost]:
+def kernel_costs(
+    step: Step, kernels: list[Kernel], scratch: Scratch, rows: RowCounts, batch: int
+) -> dict[str, Cost]:
     """By the kernels' names, in launch order."""
-    indexed, costs = _indexed(program.step, rows, batch), {}
-    sizes = program.scratch.sizes_at(batch)
-    for kernel in program.kernels:
+    indexed, costs = _indexed(step, rows, batch), {}
+    sizes = scratch.sizes_at(batch)
+    for kernel in kernels:
         places = {place for binding in kernel.bindings for place in binding.places}
         state = _state_bytes(place.node for place in places if place.kind == "variable")
-        regions = {program.scratch.locate(place)[0] for place in places}
-        scratch = sum(sizes.get(region, 0) for region in regions)
-        costs[kernel.name] = Cost(*_work(kernel, indexed, batch), 1, state, scratch)
+        regions = {scratch.locate(place)[0] for place in places}
+        scratch_bytes = sum(sizes.get(region, 0) for region in regions)
+        costs[kernel.name] = Cost(*_work(kernel, indexed, batch), 1, state, scratch_bytes)
     return costs
 
 

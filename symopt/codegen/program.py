@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import cached_property
-from os import PathLike
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from symopt.codegen.cost import Cost, RowCounts, kernel_costs, program_cost
-from symopt.codegen.kernel import Kernel
 from symopt.codegen.passes.body import Binding, Body, Place, combine, extract
 from symopt.codegen.passes.fusion import Fusion, too_many_kernels
 from symopt.codegen.passes.hoisting import HostProgram
+from symopt.codegen.passes.kernel import Kernel
 from symopt.codegen.passes.parts import with_parts
 from symopt.codegen.passes.schedules import scheduled
 from symopt.codegen.passes.scratch import Scratch
@@ -20,15 +16,11 @@ from symopt.codegen.passes.verify import verify
 from symopt.codegen.printers.host import host_source
 from symopt.codegen.printers.opencl import opencl_source
 from symopt.codegen.printers.triton import triton_source
-from symopt.codegen.target import Target, as_target
+from symopt.codegen.target import Target
 from symopt.errors import DeviceError
-from symopt.graph.graph import Graph
 from symopt.graph.limits import MOST_KERNELS
 from symopt.graph.node import FLOAT64, INT64, Node, Tier
-from symopt.graph.step import Step, select_step
-
-if TYPE_CHECKING:
-    from symopt.explain import Explanation
+from symopt.graph.step import Step
 
 _PRINTERS = {
     "cpu": opencl_source,
@@ -38,18 +30,7 @@ _PRINTERS = {
 }
 
 
-def lower(
-    graph: Graph,
-    updates: Node | Iterable[Node],
-    outputs: Node | Iterable[Node] = (),
-    *,
-    target: Target | str = "cpu",
-) -> Program:
-    """The program that `Runtime.compile` would run. It needs no driver."""
-    return Program(select_step(graph, updates, outputs), as_target(target))
-
-
-class Program:
+class LoweredStep:
     """Kernels in launch order, each walking a table of tensors."""
 
     def __init__(self, step: Step, target: Target) -> None:
@@ -87,26 +68,11 @@ class Program:
 
     def cost_for(self, rows: RowCounts = None, batch: int = 1) -> Cost:
         """What one step does when each sparse gradient lists this many different rows."""
-        return program_cost(self, rows, batch)
+        return program_cost(self.step, self.kernels, self.scratch, rows, batch)
 
     def kernel_costs(self, rows: RowCounts = None, batch: int = 1) -> dict[str, Cost]:
         """The cost of each kernel, by name."""
-        return kernel_costs(self, rows, batch)
-
-    def explain(self, rows: RowCounts = None, batch: int = 1, *, show: bool = True) -> Explanation:
-        """Print the equations, kernels and costs. A notebook shows the result as a drawing."""
-        from symopt.explain import Explanation
-
-        explanation = Explanation(self, rows, batch)
-        if show:
-            explanation.show()
-        return explanation
-
-    def export(self, folder: str | PathLike[str], *, check_steps: int = 3) -> Path:
-        """Write the kernels, a manifest and a C library. `make check` there runs `check_steps`."""
-        from symopt.export import export
-
-        return export(self, folder, check_steps)
+        return kernel_costs(self.step, self.kernels, self.scratch, rows, batch)
 
     def _note_counts(self, bindings: list[Binding]) -> None:
         """A weight's count goes to the device beside the corrections that come from it."""

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from symopt.codegen.cost import RowCounts
-from symopt.codegen.program import Program
+from symopt.codegen.program import LoweredStep
 from symopt.errors import InputError
 from symopt.explain.drawing import dot_source
 from symopt.explain.report import report
@@ -21,7 +21,7 @@ _NO_GRAPHVIZ = "Drawing needs Graphviz's `dot` command (apt install graphviz)"
 class Explanation:
     """`str` gives the report, and a notebook shows the drawing."""
 
-    def __init__(self, program: Program, rows: RowCounts, batch: int) -> None:
+    def __init__(self, program: LoweredStep, rows: RowCounts, batch: int) -> None:
         self.program = program
         self.text = report(program, rows, batch)
 

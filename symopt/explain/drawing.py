@@ -3,9 +3,9 @@
 import html
 from collections.abc import Iterator
 
-from symopt.codegen.kernel import Kernel, label_of
 from symopt.codegen.passes.body import Instruction
-from symopt.codegen.program import Program
+from symopt.codegen.passes.kernel import Kernel, label_of
+from symopt.codegen.program import LoweredStep
 from symopt.explain.names import counted, operand_name, printable, sweep_of
 from symopt.graph.node import Node
 
@@ -20,7 +20,7 @@ digraph step {
   edge [arrowsize=0.5, color="#555555"]"""
 
 
-def dot_source(program: Program) -> str:
+def dot_source(program: LoweredStep) -> str:
     """A kernel that serves many tensors is drawn once."""
     drawing = _Drawing()
     return "\n".join([_STYLE, *(line for k in program.kernels for line in drawing.lines(k)), "}\n"])

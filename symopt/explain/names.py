@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from symopt.codegen.kernel import Kernel
+from symopt.codegen.passes.kernel import Kernel
 
 _LONGEST = 40
 _SCRATCH = {"partials": "partial results", "reduced": "total", "readback": "value for the host"}

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from symopt.codegen.cost import Cost, RowCounts
-from symopt.codegen.kernel import Kernel
-from symopt.codegen.program import Program
+from symopt.codegen.passes.kernel import Kernel
+from symopt.codegen.program import LoweredStep
 from symopt.explain.names import counted, operand_name, sweep_of
 from symopt.symbolic.equations import Equations
 
 
-def report(program: Program, rows: RowCounts, batch: int) -> str:
+def report(program: LoweredStep, rows: RowCounts, batch: int) -> str:
     step = program.step
     sections = {
         "Equations": Equations(step.assignments.values(), step.outputs).text.splitlines(),
@@ -22,7 +22,7 @@ def report(program: Program, rows: RowCounts, batch: int) -> str:
     )
 
 
-def _kernels(program: Program, rows: RowCounts, batch: int) -> Iterator[str]:
+def _kernels(program: LoweredStep, rows: RowCounts, batch: int) -> Iterator[str]:
     costs = program.kernel_costs(rows, batch)
     table = [("kernel", "walks", "tensors", "flops", "bytes read", "bytes written")]
     for kernel in program.kernels:
@@ -42,7 +42,7 @@ def _names(kernel: Kernel, operands: Iterable[int]) -> str:
     return ", ".join(dict.fromkeys(operand_name(kernel, number) for number in operands))
 
 
-def _totals(program: Program, rows: RowCounts, batch: int) -> Iterator[str]:
+def _totals(program: LoweredStep, rows: RowCounts, batch: int) -> Iterator[str]:
     step, cost = program.step, program.cost_for(rows, batch)
     weights = sum(
         node.size for node in step.assignments if node.tensor.role == "weight" and node.shape

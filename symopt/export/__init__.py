@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 from symopt.codegen.printers.text import comment
-from symopt.codegen.program import Program
+from symopt.codegen.program import LoweredStep
 from symopt.errors import ExportError
 from symopt.export.folder import write_folder
 from symopt.export.manifest import manifest
@@ -26,7 +26,7 @@ _MOST_CHECK_STEPS = 1000
 _MOST_SLOTS = 250
 
 
-def export(program: Program, folder: str | os.PathLike[str], check_steps: int) -> Path:
+def export(program: LoweredStep, folder: str | os.PathLike[str], check_steps: int) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise ExportError(f"An export needs the path of a folder, not {folder!r}.")
     if not isinstance(check_steps, numbers.Integral) or not 0 <= check_steps <= _MOST_CHECK_STEPS:
@@ -40,7 +40,7 @@ def export(program: Program, folder: str | os.PathLike[str], check_steps: int) -
     portable = replace(
         program.target, addressing="buffers", buffer_slots=slots, largest_buffer=None
     )
-    plan = Plan(program if portable == program.target else Program(program.step, portable))
+    plan = Plan(program if portable == program.target else LoweredStep(program.step, portable))
     if check_steps:
         refuse_too_large(plan)
 

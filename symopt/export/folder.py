@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from symopt.drafts import in_draft_folder
 from symopt.errors import ExportError
-from symopt.runtime.drafts import in_draft_folder
 
 MANIFEST = "manifest.json"
 

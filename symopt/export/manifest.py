@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from symopt.codegen.kernel import Kernel
+from symopt.codegen.passes.kernel import Kernel
 from symopt.codegen.target import BUILD_OPTIONS, SLOT_SHIFT
 from symopt.export.plan import FORMAT, Entry, Plan
 from symopt.graph.coding import EIGHT_BIT, EIGHT_BIT_VERSION

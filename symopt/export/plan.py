@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from symopt.codegen.arenas import packed
 from symopt.codegen.passes.scratch import READBACKS, Region
+from symopt.codegen.plan import LaunchPlan
 from symopt.codegen.printers.text import exported_names
-from symopt.codegen.program import Program
+from symopt.codegen.program import LoweredStep
 from symopt.export.hypers import hyperparameters
 from symopt.graph.coding import encode, is_blocked, stored_bytes, stored_shape
 from symopt.graph.evaluate import needed_inputs
@@ -19,10 +21,9 @@ from symopt.graph.lengths import is_batched, monomial
 from symopt.graph.limits import MOST_ELEMENTS
 from symopt.graph.node import FLOAT64, INT64, DType, Node, Tier, constant_value
 from symopt.graph.tensor import Array
-from symopt.runtime.memory import HostMemory
-from symopt.runtime.plan import LaunchPlan
 
 FORMAT = 1
+_LARGEST_ARENA = 256 << 20  # any device with 1 GiB of memory must allow this in one buffer
 
 
 @dataclass(frozen=True)
@@ -49,21 +50,8 @@ class Fill(NamedTuple):
     pattern: bytes
 
 
-class _Arenas(HostMemory):
-    """Packs as a runtime does, and allocates nothing. A block's buffer is its arena's number."""
-
-    largest = 256 << 20  # any device with 1 GiB of memory must allow this in one buffer
-
-    def __init__(self) -> None:
-        self.sizes: list[int] = []
-
-    def _arena(self, size: int) -> Any:
-        self.sizes.append(size)
-        return len(self.sizes) - 1
-
-
 class Plan:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: LoweredStep) -> None:
         step = program.step
         self.program = program
         self.layout = LaunchPlan(program)
@@ -182,13 +170,13 @@ class Plan:
         sizes = {number: scratch[r] for r, number in self.regions.items() if r in scratch}
         self.batched_regions = {number: size for number, size in sizes.items() if is_batched(size)}
         others |= {number: size for number, size in sizes.items() if not is_batched(size)}
-        arenas = _Arenas()
-        self.homes = {
-            number: block
-            for each in (weights, others)
-            for number, block in zip(each, arenas.allocate(list(each.values())), strict=True)
-        }
-        self.arenas = arenas.sizes
+        self.homes: dict[int, tuple[int, int, int]] = {}  # an arena, an offset and a size
+        self.arenas: list[int] = []
+        for each in (weights, others):
+            numbers = iter(each)
+            for placed in packed(list(each.values()), _LARGEST_ARENA):
+                self.homes |= {next(numbers): (len(self.arenas), *block) for block in placed}
+                self.arenas.append(sum(placed[-1]))
 
 
 def _fills(entry: Entry) -> list[Fill]:

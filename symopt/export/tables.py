@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from symopt.codegen.kernel import Kernel
 from symopt.codegen.passes.hoisting import HOST_LEAVES, HostBatch
+from symopt.codegen.passes.kernel import Kernel
 from symopt.codegen.printers.arithmetic import MEMBERS, MOD, batch_function
 from symopt.codegen.printers.text import real, source_line, string
 from symopt.codegen.target import BUILD_OPTIONS, GROUPS_PER_UNIT, SLOT_SHIFT

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from symopt.codegen.program import Program
+from symopt.codegen.plan import WORD
 from symopt.graph.sparse import SparseRows
+from symopt.program import Program
 from symopt.runtime.backend import Device
 from symopt.runtime.launcher import Launcher
-from symopt.runtime.plan import WORD
 from symopt.runtime.store import Store
 
 _FLOPS_PER_BYTE = 4

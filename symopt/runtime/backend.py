@@ -5,10 +5,10 @@ from collections.abc import Container, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from symopt.codegen.program import Program
 from symopt.codegen.target import Target
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
+from symopt.program import Program
 from symopt.runtime.memory import Memory
 from symopt.runtime.store import Store
 

@@ -19,12 +19,12 @@ import safetensors
 import safetensors.numpy
 from zlib_ng.zlib_ng import crc32  # several times as fast as zlib's
 
+from symopt.drafts import replace_file
 from symopt.errors import CheckpointError, InputError, SettingError
 from symopt.graph.coding import stored_shape
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.graph.tensor import Array, as_bytes
-from symopt.runtime.drafts import replace_file
 from symopt.runtime.store import Store
 from symopt.runtime.stored import Stored, coding_of, current_coding
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from symopt.codegen.program import Program
 from symopt.errors import InputError, StructureError
 from symopt.graph.lengths import shape_at
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
 from symopt.graph.step import Step
+from symopt.program import Program
 from symopt.runtime.addresses import ArrayLayouts
 from symopt.runtime.backend import Runner
 from symopt.runtime.feeds import check_indices, checked_feed, in_order, indices_fit, is_device_array

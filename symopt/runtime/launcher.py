@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from symopt.codegen.program import Program
+from symopt.codegen.plan import WORD, Exchange, LaunchPlan, Output
 from symopt.errors import DeviceError
 from symopt.graph.lengths import is_batched, length_at, shape_at
 from symopt.graph.node import FLOAT64, INT64, DType, Node
@@ -19,11 +19,11 @@ from symopt.graph.ranks import exchange
 from symopt.graph.settings import Setting
 from symopt.graph.sparse import SparseRows
 from symopt.graph.tensor import Array, has_fixed_size
+from symopt.program import Program
 from symopt.runtime.backend import Device, Runner, Timings
 from symopt.runtime.feeds import indices_on_host, on_host
 from symopt.runtime.keys import HEADER, sorted_keys
 from symopt.runtime.memory import Block, view
-from symopt.runtime.plan import WORD, Exchange, LaunchPlan, Output
 from symopt.runtime.scalars import Calculator, selection
 from symopt.runtime.store import Store
 

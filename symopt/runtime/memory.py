@@ -1,21 +1,16 @@
 """Where tensors live: in host memory that kernels reach directly, or in a device's buffers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from symopt.codegen.arenas import ALIGNMENT, packed
 from symopt.graph.coding import stored_bytes
 from symopt.graph.node import DType, Node, Shape
 from symopt.graph.tensor import Array, as_bytes
 from symopt.runtime.addresses import address_of
-
-_ALIGNMENT = 64
-_PAGE = 4096
-# Streams that start at one offset within their pages evict each other from the cache.
-_STAGGER = 9 * _ALIGNMENT
-_LEAST_STAGGERED = 64 * _PAGE
 
 
 class Block(NamedTuple):
@@ -37,28 +32,13 @@ class Memory(ABC):
     def allocate(self, sizes: Sequence[int]) -> list[Block]:
         """Zeroed blocks, packed into few arenas."""
         blocks: list[Block] = []
-        for placed in self._pack(sizes):
-            arena = self._arena(max(sum(placed[-1]), _ALIGNMENT))
+        for placed in packed(sizes, self.largest):
+            arena = self._arena(max(sum(placed[-1]), ALIGNMENT))
             blocks += [Block(arena, offset, size) for offset, size in placed]
         return blocks
 
     def allocate_tensors(self, tensors: Sequence[Node]) -> list[Block]:
         return self.allocate([stored_bytes(tensor) for tensor in tensors])
-
-    def _pack(self, sizes: Sequence[int]) -> Iterator[list[tuple[int, int]]]:
-        placed: list[tuple[int, int]] = []
-        end = 0
-        for number, size in enumerate(sizes):
-            offset = end + -end % _ALIGNMENT
-            if size >= _LEAST_STAGGERED:
-                offset += (number * _STAGGER - offset) % _PAGE
-            if placed and offset + size > self.largest:
-                yield placed
-                placed = []
-            placed.append((offset if placed else 0, size))
-            end = sum(placed[-1])
-        if placed:
-            yield placed
 
     @abstractmethod
     def _arena(self, size: int) -> Any: ...
@@ -90,8 +70,8 @@ class HostMemory(Memory):
     is_host = True
 
     def _arena(self, size: int) -> Array:
-        raw = np.zeros(size + _ALIGNMENT, np.uint8)
-        return raw[-raw.ctypes.data % _ALIGNMENT :]
+        raw = np.zeros(size + ALIGNMENT, np.uint8)
+        return raw[-raw.ctypes.data % ALIGNMENT :]
 
     def upload(self, block: Block, array: Array) -> None:
         view(block, array.shape, array.dtype)[...] = array

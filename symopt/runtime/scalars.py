@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from symopt.codegen.passes.hoisting import HOST_LEAVES, HostInstruction
+from symopt.codegen.plan import Calculation
 from symopt.graph.node import DType
 from symopt.graph.operations import OPERATIONS
 from symopt.graph.tensor import Array
-from symopt.runtime.plan import Calculation
 
 
 class Calculator:

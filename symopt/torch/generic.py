@@ -9,12 +9,12 @@ from torch.autograd.graph import increment_version
 from torch.optim.optimizer import ParamsT
 
 from symopt.binding.options import Options
-from symopt.codegen.program import Program
 from symopt.codegen.target import Target
 from symopt.errors import SettingError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.optimizers import base
+from symopt.program import Program
 from symopt.torch.averages import entries_with_weights, put_back_weights
 from symopt.torch.base import NO_MASKS, Compiled
 from symopt.torch.binding import Binding, Masks

@@ -9,8 +9,8 @@ from symopt.codegen.ir import values as ir
 from symopt.codegen.ir.keys import Keys
 from symopt.codegen.ir.statements import Code, Let, Reduce, Run, Store, SumRun, Sweep
 from symopt.codegen.ir.values import GROUPS, LANE, LANES, ROWS, UINT32, Access, Buffer, Value
-from symopt.codegen.kernel import Kernel, label_of
 from symopt.codegen.passes.body import Instruction, Level, Write
+from symopt.codegen.passes.kernel import Kernel, label_of
 from symopt.codegen.passes.primitives import elementwise
 from symopt.graph import codecs
 from symopt.graph.node import BOOL, INT32, INT64, DType

@@ -19,7 +19,6 @@ from symopt.codegen.ir.statements import (
     Tile,
 )
 from symopt.codegen.ir.values import LANES, ROWS, ZERO, Access, Value
-from symopt.codegen.kernel import Kernel
 from symopt.codegen.passes.body import Instruction, Level, Product, Write
 from symopt.codegen.passes.instructions import (
     AXES,
@@ -33,6 +32,7 @@ from symopt.codegen.passes.instructions import (
     WIDTH,
     Instructions,
 )
+from symopt.codegen.passes.kernel import Kernel
 from symopt.graph.node import INT32, INT64
 from symopt.graph.operations import IDENTITIES
 

@@ -5,8 +5,8 @@ import heapq
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from symopt.codegen.kernel import Kernel
 from symopt.codegen.passes.body import Place
+from symopt.codegen.passes.kernel import Kernel
 from symopt.graph.lengths import length_at, monomial
 from symopt.graph.node import Node
 

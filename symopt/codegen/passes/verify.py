@@ -1,7 +1,7 @@
 """Checks on the finished kernels. A failure here is symopt's fault, never the user's."""
 
-from symopt.codegen.kernel import Kernel
 from symopt.codegen.passes.body import Binding, Place
+from symopt.codegen.passes.kernel import Kernel
 from symopt.errors import CompilerBug
 
 

@@ -3,8 +3,8 @@
 from string import Formatter
 from typing import Protocol, runtime_checkable
 
-from symopt.codegen.kernel import label_of
 from symopt.codegen.passes.hoisting import HOST_LEAVES, HostBatch, HostInstruction
+from symopt.codegen.passes.kernel import label_of
 from symopt.codegen.printers.text import real, string
 from symopt.graph.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, Node
 from symopt.graph.operations import OPERATIONS

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from symopt.codegen.kernel import distinct
+from symopt.codegen.passes.kernel import distinct
 
 _PLAIN_IN_A_NAME = re.compile(r"[^A-Za-z0-9_ ./,'\[\]-]")
 _PLAIN_IN_SOURCE = re.compile(r'[^ -~]|["\\?]')

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
-from symopt.codegen.program import Program
 from symopt.codegen.target import Target, as_target
 from symopt.errors import DeviceError
 from symopt.graph.evaluate import evaluate
 from symopt.graph.node import Node
 from symopt.graph.step import Step
+from symopt.program import Program
 from symopt.runtime.backend import Device, Runner
 from symopt.runtime.feeds import feed_on_host
 from symopt.runtime.memory import HostMemory

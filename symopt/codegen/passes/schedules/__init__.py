@@ -1,7 +1,7 @@
 """Schedules: passes from IR on blocks to IR that says which thread does what, and in what order."""
 
 from symopt.codegen.ir.statements import Function
-from symopt.codegen.kernel import Kernel
+from symopt.codegen.passes.kernel import Kernel
 from symopt.codegen.passes.lowering import lower_kernel
 from symopt.codegen.passes.naming import with_tidy_names
 from symopt.codegen.passes.schedules.cpu import for_cores

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from symopt.codegen.plan import WORD
 from symopt.codegen.printers.arithmetic import MOD, batch_function, needs_python
-from symopt.codegen.program import Program
 from symopt.codegen.target import Target, as_target
 from symopt.errors import DeviceError
 from symopt.graph.node import FLOAT64, INT64, Node
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
+from symopt.program import Program
 from symopt.runtime.address_launcher import AddressLauncher
 from symopt.runtime.addresses import address_of
 from symopt.runtime.backend import Device, Runner
@@ -22,7 +23,6 @@ from symopt.runtime.backends.host.library import HEADER, Copies, PlanInC, launch
 from symopt.runtime.compiler import INSTALL_COMPILER, system_compiler
 from symopt.runtime.launcher import Call
 from symopt.runtime.memory import HostMemory
-from symopt.runtime.plan import WORD
 from symopt.runtime.process import core_quota
 from symopt.runtime.store import Store
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symopt.codegen.program import Program
 from symopt.codegen.target import SLOT_SHIFT
 from symopt.errors import DeviceError
 from symopt.graph.node import Node
 from symopt.graph.tensor import Array
+from symopt.program import Program
 from symopt.runtime.backend import Device
 from symopt.runtime.backends.opencl.driver import check_process
 from symopt.runtime.backends.opencl.kernels import Enqueuer

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from symopt.codegen.passes.parts import part_length
-from symopt.codegen.program import Program
 from symopt.codegen.target import Target, as_target
 from symopt.errors import DeviceError, near_matches
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
+from symopt.program import Program
 from symopt.runtime.backend import Device, Runner
 from symopt.runtime.backends.opencl import driver
 from symopt.runtime.backends.opencl.buffers import BufferLauncher

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from symopt.codegen.program import Program
+from symopt.codegen.plan import Launch
 from symopt.codegen.target import BUILD_OPTIONS, GROUPS_PER_UNIT
 from symopt.errors import DeviceError
+from symopt.program import Program
 from symopt.runtime.address_launcher import AddressLauncher
 from symopt.runtime.backend import Device
 from symopt.runtime.backends.opencl.driver import check_process, keeping_signal_handlers
 from symopt.runtime.launcher import Call
-from symopt.runtime.plan import Launch
 from symopt.runtime.store import Store
 
 _FLUSH = "-cl-denorms-are-zero"

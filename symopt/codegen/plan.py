@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symopt.codegen.kernel import Kernel
 from symopt.codegen.passes.body import Place
 from symopt.codegen.passes.hoisting import HOST_LEAVES, HostBatch
+from symopt.codegen.passes.kernel import Kernel
 from symopt.codegen.passes.scratch import READBACKS, REDUCTIONS, Region
-from symopt.codegen.program import Program
+from symopt.codegen.program import LoweredStep
 from symopt.graph.evaluate import needed_inputs
 from symopt.graph.node import DType, Node, Tier, constant_value
 from symopt.graph.settings import Cell
@@ -78,7 +78,7 @@ class LaunchPlan:
     the `assigned` values to their variables.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: LoweredStep) -> None:
         step, kernels, scratch = program.step, program.kernels, program.scratch
         self._size = 0
         self._initial: list[tuple[int, Array]] = []
@@ -208,7 +208,7 @@ class LaunchPlan:
         return self._leaves[node]
 
 
-def _exchanges(program: Program) -> Iterable[Exchange]:
+def _exchanges(program: LoweredStep) -> Iterable[Exchange]:
     def offsets(nodes: Iterable[Node]) -> list[int]:
         return [program.scratch.locate(Place("reduced", node))[1] for node in nodes]
 
