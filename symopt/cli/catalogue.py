@@ -27,6 +27,7 @@ _UNLISTED = (
     "Rule",
     "Transform",
     "WeightTransform",
+    "Wrapper",
 )
 _COMMON = [name for name in optimizers.Optimizer.declared if name != "lr"]
 

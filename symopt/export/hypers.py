@@ -51,9 +51,11 @@ def _ranges(graph: Graph) -> Iterator[tuple[Cell, str]]:
     for scope in graph.checks.values():
         if not isinstance(scope, Scope):
             continue
-        groups = scope.optimizer.groups
-        owners = [(each.settings, each.declared) for each, _ in scope.resolved]
-        owners += [(group.settings, groups.declared) for group in groups]
+        stages = dict.fromkeys([*(each for each, _ in scope.resolved), *scope.rules])
+        owners = [(each.settings, each.declared) for each in stages]
+        owners += [
+            (group.settings, group.declared) for rule in scope.rules for group in rule.groups
+        ]
         for settings, declared in owners:
             for name, setting in settings.items():
                 if isinstance(hyper := declared[name], Hyper):

@@ -35,6 +35,7 @@ from symopt.optimizers.transforms.constraints import (
     Unscale,
 )
 from symopt.optimizers.transforms.regularizers import L1, L2, Penalty
+from symopt.optimizers.wrapper import Wrapper
 
 # A pickle names the module of each class. Those of 0.1.0 have rules and transforms one level up.
 for _name, _module in list(sys.modules.items()):
@@ -91,6 +92,7 @@ __all__ = [
     "Unscale",
     "Warmup",
     "WeightTransform",
+    "Wrapper",
     "chain",
     "create",
     "from_singa",

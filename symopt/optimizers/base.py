@@ -66,11 +66,11 @@ class Optimizer(Grouped):
     """
 
     lr = Hyper()
-    maximize = Option(False)
+    maximize = Option(False, common=True)
     step_variable = Option(None, parse=tensor_name, per_weight=False)
-    state_dtype = DTypeOption("float32", choices=STATE_DTYPES)
-    rounding = Option("stochastic", choices=ROUNDINGS)
-    seed = Option(0, within="[0, 4294967295]")
+    state_dtype = DTypeOption("float32", choices=STATE_DTYPES, common=True)
+    rounding = Option("stochastic", choices=ROUNDINGS, common=True)
+    seed = Option(0, within="[0, 4294967295]", common=True)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -108,7 +108,7 @@ class Optimizer(Grouped):
         return [self.make(weight, grad, graph) for weight, grad in zip(weights, grads, strict=True)]
 
     def _enter_make(self, weight: Node, grad: Node, graph: Graph) -> Node:
-        if self._is_building(graph):
+        if self._is_building(graph) and graph.scope.is_running(self):
             return type(self).make(self, weight, grad, graph)
         return self._enter_make_multiple([weight], [grad], graph)[0]
 
@@ -116,14 +116,17 @@ class Optimizer(Grouped):
         self, weights: Sequence[Node], grads: Sequence[Node], graph: Graph
     ) -> list[Node]:
         if self._is_building(graph):
-            return type(self).make_multiple(self, weights, grads, graph)
+            scope: Scope = graph.scope
+            if scope.is_running(self):
+                return type(self).make_multiple(self, weights, grads, graph)
+            return scope.dispatch(self, weights, grads)
         updates = self._build(weights, grads, graph)
         graph.optimizers[self] = None
         return updates
 
     def _is_building(self, graph: Graph) -> bool:
         scope = getattr(graph, "scope", None)  # the pipeline refuses what is no graph
-        return scope is not None and scope.optimizer is self
+        return scope is not None and self in scope.rules
 
     def minimize(
         self, loss: Node, variables: Variables | None = None, exclude: Variables = ()
@@ -143,7 +146,7 @@ class Optimizer(Grouped):
         return Updates(self.make_multiple(weights, grads, graph), zip(weights, grads, strict=True))
 
     def _build(self, weights: Iterable[Node], grads: Iterable[Node], graph: Graph) -> list[Node]:
-        return build_updates(self, self.make_multiple, weights, grads, graph)
+        return build_updates(self, weights, grads, graph)
 
     def hyper(self, weight: Node | None, graph: Graph) -> Hypers:
         return Scope.of(self, graph).hypers(self, weight)

@@ -9,7 +9,7 @@ from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.component import Component, Composite
-from symopt.optimizers.groups import Groups
+from symopt.optimizers.groups import Grouped, Groups
 from symopt.optimizers.hypers import Hypers
 from symopt.optimizers.pipeline import build_updates
 from symopt.optimizers.stages import Transform, WeightTransform
@@ -41,8 +41,7 @@ class Chain(Optimizer, Composite):
     def _build(self, weights: Iterable[Node], grads: Iterable[Node], graph: Graph) -> list[Node]:
         before = [stage for stage in self.stages if isinstance(stage, Transform)]
         after = [stage for stage in self.stages if isinstance(stage, WeightTransform)]
-        core = self.optimizer
-        return build_updates(core, core.make_multiple, weights, grads, graph, before, after)
+        return build_updates(self.optimizer, weights, grads, graph, before, after)
 
     def _add_named_tensors(self, weight: Node, graph: Graph) -> None:
         self.optimizer._add_named_tensors(weight, graph)
@@ -54,6 +53,9 @@ class Chain(Optimizer, Composite):
     @property
     def groups(self) -> Groups:
         return self.optimizer.groups
+
+    def rules(self) -> list[Grouped]:
+        return self.optimizer.rules()
 
     def hyper(self, weight: Node | None, graph: Graph) -> Hypers:
         return self.optimizer.hyper(weight, graph)

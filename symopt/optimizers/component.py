@@ -125,6 +125,10 @@ class Component:
     def values(self) -> dict[str, Any]:
         return {name: setting.value for name, setting in self.settings.items()}
 
+    def own_values(self) -> dict[str, Any]:
+        """Without those that it shows of a rule which it wraps."""
+        return self.values()
+
     def check_together(self, values: Mapping[str, Any]) -> None:
         """Raise `SettingError` for values that are valid one by one, but not together."""
 

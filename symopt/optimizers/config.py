@@ -93,7 +93,7 @@ def _subclasses(base: type[_T]) -> Iterator[type[_T]]:
 
 
 def _is_usable(cls: type) -> bool:
-    bases = ("base", "component", "groups", "stages")
+    bases = ("base", "component", "groups", "stages", "wrapper")
     return cls.__module__ not in [f"symopt.optimizers.{module}" for module in bases]
 
 
@@ -127,7 +127,9 @@ class _Writer:
         self.uses[component] += 1
         if isinstance(component, Composite):
             return {"type": "Chain", "stages": self.value(component.stages)}
-        config = {"type": type(component).__name__, **self.values(component.values())}
+        config = {"type": type(component).__name__, **self.values(component.own_values())}
+        if isinstance(component, Grouped) and component.wrapped:
+            config["inner"] = self.component(component.wrapped)
         if definition := component.definition():
             config["definition"] = self.values(definition)
         if isinstance(component, Grouped) and component.groups:
@@ -223,7 +225,10 @@ class _Reader:
             raise SettingError(f"The config is for {name} with other equations.")
         if isinstance(config.get("shared"), int):
             self._shared[config["shared"]] = component
-        values = component.parsed(self.values(_settings(config), component.values()))
+        given = _settings(config)
+        if isinstance(component, Grouped) and component.wrapped and "inner" in given:
+            self.load(component.wrapped, given.pop("inner"))
+        values = component.parsed(self.values(given, component.values()))
         self._changes.append(partial(component.set, **values))
         self._load_groups(component, config)
 
@@ -259,8 +264,9 @@ class _Reader:
             else:
                 raise SettingError(f"Group {number} has other weights in the config than here.")
             given = {name: value for name, value in entry.items() if name != "weights"}
-            values = group.parsed(self.values(given, group.values()))
-            for name in group.settings.keys() - values.keys():
+            values = Group(groups, group.weights).parsed(self.values(given, group.values()))
+            # Its rule goes last, since the other names may be that rule's alone.
+            for name in sorted(group.settings.keys() - values.keys(), key="optimizer".__eq__):
                 self._changes.append(partial(delattr, group, name))
             self._changes.append(partial(group.set, **values))
 
@@ -277,6 +283,8 @@ class _Reader:
             fits = isinstance(current, tuple) and len(current) == len(data)
             pairs = zip(data, current if fits else [_NOTHING] * len(data), strict=True)
             return tuple(self.value(name, item, old) for item, old in pairs)
+        if name in ("optimizer", "inner") and isinstance(data, str):
+            data = {"type": data}
         if not isinstance(data, Mapping):
             return data
         if "type" in data:

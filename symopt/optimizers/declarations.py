@@ -51,6 +51,9 @@ class Declaration:
     name = ""
     default: Any
     per_weight = True  # whether `configure` may override it
+    common = (
+        False  # whether all rules have it, so that a group's rule may leave it to the optimizer
+    )
     scaled_by: str | None = None
 
     def __set_name__(self, owner: type | None, name: str) -> None:
@@ -73,6 +76,7 @@ class Hyper(Declaration):
     `within` is its range, such as "[0, 1)". A tuple as the default declares that many numbers,
     with one range for all or one for each. `scaled_by` names the multiplier of `configure` that
     applies to it; `lr` and `weight_decay` get theirs, and a lower bound of 0, from their names.
+    A number whose default is None may be None. With `per_weight=False`, groups cannot set it.
     """
 
     def __init__(
@@ -81,12 +85,14 @@ class Hyper(Declaration):
         within: str | tuple[str, ...] | None = None,
         *,
         scaled_by: str | None = None,
+        per_weight: bool = True,
     ) -> None:
         if scaled_by not in (None, *_MULTIPLIERS.values()):
             raise SettingError(f"scaled_by is 'lr_mult' or 'decay_mult', not {scaled_by!r}.")
         self.default = default
         self.length = len(default) if isinstance(default, tuple) else None
         self.scaled_by = scaled_by
+        self.per_weight = per_weight
         self._within = within
 
     def __set_name__(self, owner: type | None, name: str) -> None:
@@ -107,7 +113,9 @@ class Hyper(Declaration):
         if isinstance(items, str) or not isinstance(items, Sequence) or len(items) != self.length:
             raise SettingError(f"{label} must be {self.length} numbers, but is {value!r}.")
         return tuple(
-            _number_or_schedule(f"{label}[{position}]", item, self.intervals[position])
+            None
+            if item is None and self.default[position] is None
+            else _number_or_schedule(f"{label}[{position}]", item, self.intervals[position])
             for position, item in enumerate(items)
         )
 
@@ -134,8 +142,10 @@ class Option(Declaration):
         within: str = ANY,
         parse: Callable[[str, Any], Any] | None = None,
         per_weight: bool = True,
+        common: bool = False,
     ) -> None:
         self.default = default
+        self.common = common
         self.per_weight = per_weight
         self.choices = choices
         self._interval = Interval(within)

@@ -9,7 +9,7 @@ from typing import Any
 from symopt.errors import SettingError, near_matches
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
-from symopt.optimizers.component import Component
+from symopt.optimizers.component import Component, Composite
 from symopt.optimizers.declarations import NON_NEGATIVE, Declaration, Hyper, Option, tensor_name
 from symopt.optimizers.stages import Constraint, Regularizer, Transform
 
@@ -32,12 +32,29 @@ def _several(label: str, value: Any) -> tuple[Transform, ...]:
     return transforms
 
 
+def checked_rule(label: str, value: object) -> None:
+    if isinstance(value, Composite):
+        raise SettingError(
+            f"{label} must be one rule, not a chain. Put the transforms in the chain around it, or "
+            "give them to configure as transforms=[...]."
+        )
+    if not isinstance(value, Grouped):
+        raise SettingError(f"{label} must be a rule such as so.Adam(), but is {value!r:.80}.")
+
+
+def _rule_or_none(label: str, value: object) -> object:
+    if value is not None:
+        checked_rule(label, value)
+    return value
+
+
 class GroupOnly(Component):
     """What `configure` accepts beside the optimizer's own values."""
 
     lr_mult = Hyper(1.0, NON_NEGATIVE)
     decay_mult = Hyper(1.0, NON_NEGATIVE)
     frozen = Option(False)
+    optimizer = Option(None, parse=_rule_or_none)
     transforms = Option(None, parse=_several)
     regularizer = Option(None, parse=partial(_one, Regularizer))
     constraint = Option(None, parse=partial(_one, Constraint))
@@ -46,7 +63,7 @@ class GroupOnly(Component):
 class Groups:
     """The groups of one optimizer, oldest first."""
 
-    def __init__(self, optimizer: Component) -> None:
+    def __init__(self, optimizer: Grouped) -> None:
         self.optimizer = optimizer
         owner = type(optimizer).__name__
         self.changes = Setting(f"The number of groups added to or removed from {owner}", 0)
@@ -133,18 +150,43 @@ class Group:
                 self.overridden.assign(sorted(self.settings))
 
     def parsed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        rule = self._rule
+        if "optimizer" in values:
+            rule = self._checked_rule(values["optimizer"]) or self._groups.optimizer
+            for name in self.settings.keys() - values.keys():
+                self._declaration(name, rule)
         return {
-            name: self._declaration(name).parse(f"{name} of {self._label}", value)
+            name: self._declaration(name, rule).parse(f"{name} of {self._label}", value)
             for name, value in values.items()
         }
+
+    @property
+    def declared(self) -> dict[str, Declaration]:
+        """What it may set: the values of its own `optimizer`, if it has one."""
+        return self._rule.groups.declared
+
+    @property
+    def _rule(self) -> Grouped:
+        own = self.settings.get("optimizer")
+        return (own and own.value) or self._groups.optimizer
+
+    def _checked_rule(self, rule: Any) -> Any:
+        label = f"optimizer of {self._label}"
+        if _rule_or_none(label, rule) and self._groups.optimizer in rule.rules():
+            raise SettingError(
+                f"The {label} is or holds the optimizer that is being configured. To give weights "
+                "back to that, set optimizer=None."
+            )
+        return rule
 
     def values(self) -> dict[str, Any]:
         return {name: setting.value for name, setting in self.settings.items()}
 
-    def _declaration(self, name: str) -> Declaration:
-        declared = self._groups.declared
+    def _declaration(self, name: str, rule: Grouped | None = None) -> Declaration:
+        rule = rule or self._rule
+        declared = rule.groups.declared
         if name not in declared:
-            owner, hint = type(self._groups.optimizer).__name__, near_matches(name, declared)
+            owner, hint = type(rule).__name__, near_matches(name, declared)
             raise SettingError(f"{owner} has no setting {name!r} for a group of weights. {hint}")
         return declared[name]
 
@@ -152,18 +194,21 @@ class Group:
         if name.startswith("_"):
             raise AttributeError(name)
         default = self._declaration(name).default
-        setting = self.settings.get(name) or self._groups.optimizer.settings.get(name)
+        setting = self.settings.get(name) or self._rule.settings.get(name)
         return default if setting is None else setting.value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setting = self.settings.get(name)
-        if setting is None:
+        if setting is None or name == "optimizer":
             self.set(**{name: value})
         else:
-            setting.assign(self._groups.declared[name].parse(setting.name, value))
+            setting.assign(self.declared[name].parse(setting.name, value))
 
     def __delattr__(self, name: str) -> None:
-        self._declaration(name)
+        if name not in self.settings:
+            self._declaration(name)
+        elif name == "optimizer":
+            self.parsed({name: None})
         self.settings.pop(name, None)
         self.overridden.assign(sorted(self.settings))
 
@@ -175,17 +220,26 @@ class Group:
 class Grouped(Component):
     """A component whose values may differ from weight to weight: an optimizer."""
 
+    wrapped: Grouped | None = None  # the rule that a `Wrapper` is built around
+
     @cached_property
     def groups(self) -> Groups:
         """What `configure` has returned, oldest first. `del groups[i]` removes one."""
         return Groups(self)
+
+    def rules(self) -> list[Grouped]:
+        """This rule, and all that it wraps or that its groups were given, at any depth."""
+        parts = [self.wrapped, *(group.optimizer for group in self.groups)]
+        nested = (rule for part in dict.fromkeys(parts) if part for rule in part.rules())
+        return list(dict.fromkeys([self, *nested]))
 
     def configure(self, weights: Weights, /, **values: Any) -> Group:
         """Give some weights values of their own. Later calls take precedence.
 
         Each is a node, a name, or a position in the list that `so.bind` was given.
         `values` are the optimizer's hyperparameters and options, and `lr_mult`, `decay_mult`,
-        `frozen`, `regularizer`, `constraint` and `transforms`.
+        `frozen`, `regularizer`, `constraint` and `transforms`. `optimizer` gives the weights
+        another rule, and the other values are then that rule's.
         """
         group = Group(self.groups, weights)
         group.set(**values)

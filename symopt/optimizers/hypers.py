@@ -1,6 +1,6 @@
 """A stage's values as a rule sees them: hyperparameters as nodes, and options as they are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,15 +16,19 @@ from symopt.optimizers.schedules import schedule_node
 LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 
 
-class _Stage(Protocol):
-    settings: dict[str, Setting]
-
+class _Settings(Protocol):
     def declaration(self, name: str) -> Declaration: ...
+
+    def setting(self, name: str) -> Setting: ...
+
+    def override(self, name: str) -> Setting | None: ...
+
+    @property
+    def multipliers(self) -> Mapping[str, Declaration]: ...
 
 
 class _Scope(Protocol):
     graph: Graph
-    optimizer: Any
 
     def global_step(self) -> Node: ...
 
@@ -32,17 +36,14 @@ class _Scope(Protocol):
 class Hypers:
     """The values for the weights that share some groups. Each is resolved when first read."""
 
-    def __init__(
-        self, scope: _Scope, component: _Stage, groups: Sequence[Mapping[str, Setting]]
-    ) -> None:
+    def __init__(self, scope: _Scope, settings: _Settings) -> None:
         self._scope = scope
-        self._component = component
-        self._groups = groups  # what each of them overrides, oldest first
+        self._settings = settings
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        declaration, setting = self._component.declaration(name), self._setting(name)
+        declaration, setting = self._settings.declaration(name), self._settings.setting(name)
         if isinstance(declaration, Hyper):
             value = self._nodes(declaration, setting)
         else:
@@ -53,36 +54,28 @@ class Hypers:
 
     def is_always(self, name: str, number: float) -> bool:
         """Whether a hyperparameter is this number. The graph then depends on the answer."""
-        self._component.declaration(name)
-        setting = self._setting(name)
+        setting = self._settings.setting(name)
         self._scope.graph.assume(setting, Equals(number))
         return bool(setting.value == number)
 
     def configured(self, name: str, default: Any) -> Any:
         """The value of an option that only `configure` can set."""
-        setting = self._override(name)
+        setting = self._settings.override(name)
         if setting is None:
             return default
         self._scope.graph.assume(setting, whole)
         return setting.value
 
-    def _override(self, name: str) -> Setting | None:
-        for group in reversed(self._groups):
-            if name in group:
-                return group[name]
-        return None
-
-    def _setting(self, name: str) -> Setting:
-        override = self._override(name) if self._component is self._scope.optimizer else None
-        return override or self._component.settings[name]
-
-    def _nodes(self, hyper: Hyper, setting: Setting) -> Node | tuple[Node, ...] | None:
+    def _nodes(self, hyper: Hyper, setting: Setting) -> Node | tuple[Node | None, ...] | None:
         self._scope.graph.assume(setting, without_numbers)
         if setting.value is None:
             return None
         if hyper.length is None:
             return self._node(hyper, setting, None)
-        return tuple(self._node(hyper, setting, position) for position in range(hyper.length))
+        return tuple(
+            None if value is None else self._node(hyper, setting, position)
+            for position, value in enumerate(setting.value)
+        )
 
     def _node(self, hyper: Hyper, setting: Setting, position: int | None) -> Node:
         graph, interval = self._scope.graph, hyper.intervals[position or 0]
@@ -94,8 +87,8 @@ class Hypers:
             scheduled = schedule_node(value, self._scope.global_step())
             node = checked(scheduled, Within(f"The scheduled {setting.name}", interval))
         graph.label(node, label)
-        if hyper.scaled_by and (multiplier := self._override(hyper.scaled_by)):
-            multiplied = self._scope.optimizer.groups.declared[hyper.scaled_by]
+        if hyper.scaled_by and (multiplier := self._settings.override(hyper.scaled_by)):
+            multiplied = self._settings.multipliers[hyper.scaled_by]
             assert isinstance(multiplied, Hyper)
             graph.assume(multiplier, without_numbers)
             node = node * self._node(multiplied, multiplier, None)

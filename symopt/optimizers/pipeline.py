@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import graphlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from symopt.errors import GraphError
@@ -18,14 +18,11 @@ from symopt.optimizers.journal import Journal
 from symopt.optimizers.scope import Scope
 from symopt.optimizers.stages import Constraint, Regularizer, Transform, WeightTransform
 
-MakeMultiple = Callable[[Sequence[Node], Sequence[Node], Graph], list[Node]]
-
 _INHERITED: Any = object()
 
 
 def build_updates(
     optimizer: Grouped,
-    rule: MakeMultiple,
     weights: Iterable[Node],
     grads: Iterable[Node],
     graph: Graph,
@@ -42,12 +39,13 @@ def build_updates(
     }
     live = {seen: _prepare(w, pairs[w], hypers[w]) for w, seen in stored.items()}
     users = _transform_users({seen: hypers[w] for w, seen in stored.items()}, before)
-    _refuse_split(scope, live, [optimizer, *users])
+    rules = list(dict.fromkeys(rule for weight in live for rule in scope.route(weight).rules))
+    _refuse_split(scope, live, [*rules, *users])
     journal = Journal(graph)
-    with scope.building([*users, optimizer, *after]):
+    with scope.building([*users, *rules, *after]):
         _transform(live, users, journal)
         journal.start_stage(live)
-        updates = _apply_rule(optimizer, rule, live, graph)
+        updates = _apply_rule(scope, live)
         for stage in after:
             journal.finish_stage(live)
             for weight, new in updates.items():
@@ -180,11 +178,10 @@ def _transform(
             )
 
 
-def _apply_rule(
-    optimizer: Grouped, rule: MakeMultiple, grads: dict[Node, Node], graph: Graph
-) -> dict[Node, Node]:
-    results = rule(list(grads), list(grads.values()), graph) if grads else []
-    return {w: _checked_update(optimizer, w, new) for w, new in zip(grads, results, strict=True)}
+def _apply_rule(scope: Scope, grads: dict[Node, Node]) -> dict[Node, Node]:
+    results = scope.dispatch(scope.optimizer, list(grads), list(grads.values()))
+    pairs = zip(grads, results, strict=True)
+    return {w: _checked_update(scope.route(w).rules[0], w, new) for w, new in pairs}
 
 
 def _checked_update(stage: object, weight: Node, new: object) -> Node:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from symopt.errors import GraphError, SettingError, near_matches
 from symopt.graph.graph import Graph
 from symopt.graph.node import INT64, Node
 from symopt.graph.settings import now, whole
 from symopt.optimizers.component import Component
-from symopt.optimizers.groups import Group, Grouped
+from symopt.optimizers.groups import Grouped
 from symopt.optimizers.hypers import Hypers
+from symopt.optimizers.routes import Route, StageSettings, route_of
 
 
 class Scope:
@@ -22,21 +24,33 @@ class Scope:
         self.graph = graph
         self.joint_weights: frozenset[str] | None = None  # those that a joint stage has spanned
         self.averages: dict[object, dict[Node, Node]] = {}  # by the stage that keeps them
-        self.resolved: dict[tuple[Component, tuple[Group, ...]], Hypers] = {}
-        graph.assume(optimizer.groups.changes, whole)
+        self.resolved: dict[tuple[Component, Route], Hypers] = {}
+        self.rules = optimizer.rules()
+        self._routes: dict[str | None, Route] = {}
+        self._running: list[Grouped] = []
+        self._joint_calls: set[Grouped] = set()
+        for rule in self.rules:
+            graph.assume(rule.groups.changes, whole)
+            if rule.get("step_variable") not in (None, optimizer.get("step_variable")):
+                raise SettingError(
+                    f"The {type(rule).__name__} of a group has its own step_variable, but all "
+                    f"rules share one global step. Give it to {type(optimizer).__name__}."
+                )
 
     @staticmethod
     def of(optimizer: Grouped, graph: Graph) -> Scope:
         if not isinstance(graph, Graph):
             raise GraphError(f"Expected a so.Graph, got {type(graph).__name__}.")
+        if graph.scope is not None and optimizer in graph.scope.rules:
+            optimizer = graph.scope.optimizer
         scope = graph.checks.get(optimizer)
         if not isinstance(scope, Scope):
             scope = graph.checks[optimizer] = Scope(optimizer, graph)
         return scope
 
     def __call__(self) -> None:
-        variables, groups = self.graph.variables, self.optimizer.groups
-        for name in groups.names():
+        variables = self.graph.variables
+        for groups, name in [(r.groups, name) for r in self.rules for name in r.groups.names()]:
             if name not in variables:
                 weights = [
                     known for known, node in variables.items() if node.tensor.role == "weight"
@@ -48,16 +62,54 @@ class Scope:
                     f"{near_matches(name, weights)} `del rule.groups[{index}]` removes that group."
                 )
 
-    def hypers(self, component: Component, weight: Node | None) -> Hypers:
-        groups = () if weight is None else self.optimizer.groups.of(weight.name)
-        hypers = self.resolved.get((component, groups))
-        if hypers is None:
-            for group in groups:
+    def route(self, weight: Node | None) -> Route:
+        name = None if weight is None else weight.name
+        if name not in self._routes:
+            route = self._routes[name] = route_of(self.optimizer, name)
+            for group in route.groups:
                 self.graph.assume(group.overridden, whole)
-            hypers = self.resolved[component, groups] = Hypers(
-                self, component, [g.settings for g in groups]
-            )
-        return hypers
+                if "optimizer" in group.settings:
+                    self.graph.assume(group.settings["optimizer"], whole)
+        return self._routes[name]
+
+    def hypers(self, component: Component, weight: Node | None) -> Hypers:
+        route = self.route(weight)
+        if isinstance(component, Grouped) and component not in route.path:
+            # A group's rule, asked for the values that it has for no weight in particular.
+            route = route_of(component, None)
+            route = route._replace(path=(self.optimizer, *route.path))
+        if (component, route) not in self.resolved:
+            settings = StageSettings(component, route, self.graph)
+            self.resolved[component, route] = Hypers(self, settings)
+        return self.resolved[component, route]
+
+    def is_running(self, rule: Grouped) -> bool:
+        """Whether a call of its `make` or `make_multiple` is under way."""
+        return rule in self._running
+
+    def dispatch(
+        self, asked: Grouped, weights: Sequence[Node], grads: Sequence[Node]
+    ) -> list[Node]:
+        """Have `asked` update the weights, but for those that its groups give to other rules."""
+        shares: dict[Any, dict[Node, Node]] = {}
+        for weight, grad in zip(weights, grads, strict=True):
+            acting = self.route(weight).acting_from(asked)
+            shares.setdefault(acting[0] if acting else asked, {})[weight] = grad
+        updates: dict[Node, Node] = {}
+        for rule, share in shares.items():
+            if rule.joint and rule in self._joint_calls:
+                raise GraphError(
+                    f"{type(rule).__name__} acts on all its weights together. A wrapper must pass "
+                    "them to one call of its make_multiple."
+                )
+            self._joint_calls.add(rule)
+            self._running.append(rule)
+            try:
+                results = type(rule).make_multiple(rule, [*share], [*share.values()], self.graph)
+            finally:
+                self._running.pop()
+            updates.update(zip(share, results, strict=True))
+        return [updates[weight] for weight in weights]
 
     def global_step(self) -> Node:
         name = self.hypers(self.optimizer, None).step_variable
@@ -71,6 +123,7 @@ class Scope:
     @contextmanager
     def building(self, stages: Iterable[Component]) -> Iterator[None]:
         """Meanwhile the optimizer and `stages` find this scope as `graph.scope`."""
+        self._joint_calls.clear()
         outer, self.graph.scope, start = self.graph.scope, self, now()
         try:
             yield
@@ -83,9 +136,10 @@ class Scope:
 
     def _hold_constant(self, component: Component, name: str) -> None:
         """A rule read a value directly, so the graph now holds it as a constant."""
-        names = {component.declared[name].scaled_by, name if component is self.optimizer else None}
-        for group in self.optimizer.groups:
-            self.graph.assume(group.overridden, whole)
+        is_rule = isinstance(component, Grouped)
+        names = {component.declared[name].scaled_by, name if is_rule else None}
+        routes = [r for r in self._routes.values() if not is_rule or component in r.rules]
+        for group in {group for route in routes for group in route.groups}:
             if not names.isdisjoint(group.settings):
                 raise GraphError(
                     f"{type(component).__name__} reads self.{name}, which would ignore what "

@@ -69,8 +69,9 @@ class Binding:
         self.step = step = BoundStep(settings.optimizer, specs, recipe.options)
         refuse_tiles(step, [each.tensor for each in parameters])
         averages = Scope.of(settings.core, step.graph).averages
-        if settings.core in averages:  # the user asks for them through the rule that was passed
-            averages[recipe.core] = averages[settings.core]
+        for twin, original in settings.originals.items():
+            if twin in averages:  # the user asks for them through the rule that was passed
+                averages[original] = averages[twin]
         self._attach(parameters)
         self.state = SharedState(step, parameters, recipe, earlier.state if earlier else None)
         if earlier is not None:

@@ -24,12 +24,22 @@ _CODE = "<not saved>"
 
 def strip_code(saved_groups: list[ParamGroup], recipe: Recipe) -> None:
     for group in saved_groups:
-        group.update({k: _CODE for k in recipe.keys if k in group and not is_data(group[k])})
+        keys = {*recipe.keys, *recipe.for_group(group).keys}
+        group.update({k: _CODE for k in keys if k in group and not is_data(group[k])})
 
 
 def complete_groups(loaded: list[ParamGroup], present: list[ParamGroup], recipe: Recipe) -> None:
     for group, current in zip(loaded, present, strict=True):
-        for key in recipe.keys:
+        if (
+            group.get("optimizer") == _CODE
+            and "optimizer" in recipe.keys
+            and not recipe.rule_of(current)
+        ):
+            raise InputError(
+                "A group of the loaded state had a rule of its own, which a state_dict does not "
+                "hold. Give that group its 'optimizer' when you make this optimizer."
+            )
+        for key in {*recipe.keys, *recipe.for_group(current).keys}:
             if isinstance(value := group.get(key, _CODE), str) and value == _CODE:
                 group.pop(key, None)
                 group.update({key: current[key]} if key in current else {})

@@ -1,7 +1,7 @@
 """Any symopt optimizer, chain or rule as a torch optimizer."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,12 +14,13 @@ from symopt.errors import SettingError
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
 from symopt.optimizers import base
+from symopt.optimizers.groups import Grouped
 from symopt.program import Program
 from symopt.torch.averages import entries_with_weights, put_back_weights
 from symopt.torch.base import NO_MASKS, Compiled
 from symopt.torch.binding import Binding, Masks
 from symopt.torch.distributed import AllGather, has_peers
-from symopt.torch.groups import refuse_chain_keys
+from symopt.torch.groups import refuse_chain_keys, refuse_named_rules
 from symopt.torch.recipe import Recipe, core_of
 from symopt.torch.state import Entry
 from symopt.torch.tensors import device_name
@@ -28,12 +29,15 @@ from symopt.torch.tensors import device_name
 class Optimizer(Compiled):
     """The hyperparameters and options of `rule` become the defaults of the parameter groups.
 
-    A group may also hold what `configure` takes, such as `lr_mult` or `transforms`. `values`
-    replace defaults. `partitioned` is True, or a process group, where each rank's optimizer has
+    A group may also hold what `configure` takes, such as `lr_mult` or `transforms`, and under
+    "optimizer" a rule of its own, whose values are then its defaults. `values` replace the defaults
+    of `rule`. `partitioned` is True, or a process group, where each rank's optimizer has
     other parameters, as under ZeroRedundancyOptimizer. The other keywords are those of `so.bind`.
     """
 
-    _pickled = (*Compiled._pickled, "_inherited", "_partitioned")
+    _pickled = (*Compiled._pickled, "_inherited", "_group_rules", "_partitioned")
+    # Each rule of a group, with the values that it had when the groups last took them.
+    _group_rules: Sequence[tuple[base.Optimizer, dict[str, Any]]] = ()
     _partitioned: Any = None
     _state_revision: object = None
     _may_hold_weights = True  # whether `state` may be from a checkpoint taken inside `apply`
@@ -59,12 +63,13 @@ class Optimizer(Compiled):
         )
         self._partitioned = partitioned
         self._recipe = self._recipe_for(rule, options)
+        refuse_named_rules(core)
         self._inherited = core.values()
         self.report = {}
         defaults = {k: v for k, v in self._inherited.items() if k in self._recipe.keys}
         super().__init__(params, defaults | core.parsed(values))
         is_wrapped = any(group.get("rule") is rule for group in self.param_groups)
-        is_joint = any(stage.joint for stage in self._recipe.stages)
+        is_joint = any(stage.joint for stage in (*self._recipe.stages, *self._all_rules()))
         if is_wrapped and is_joint and partitioned is None and has_peers():
             raise SettingError(
                 "This rule reduces over all parameters, and a wrapper made the optimizer, so other "
@@ -80,8 +85,21 @@ class Optimizer(Compiled):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            refuse_chain_keys(self._recipe, [param_group])
+            recipe = self._recipe.for_group(param_group)
+            refuse_chain_keys(recipe, [param_group])
+            if recipe is not self._recipe:
+                self._inherit()
+                for key, value in recipe.core.values().items():
+                    declaration = recipe.core.declared[key]
+                    is_left_open = declaration.common and value == declaration.default
+                    if key in recipe.keys and not is_left_open:
+                        param_group.setdefault(key, value)
+                self._group_rules = [*self._group_rules, (recipe.core, recipe.core.values())]
         super().add_param_group(param_group)
+
+    def _all_rules(self) -> list[Grouped]:
+        rules = [self.rule, *(rule for rule, _ in self._group_rules)]
+        return [each for rule in rules for each in rule.rules()]
 
     @property
     def rule(self) -> base.Optimizer:
@@ -156,6 +174,14 @@ class Optimizer(Compiled):
                 former = self.defaults[key]
                 if now[key] != self._inherited[key]:
                     for group in (*self.param_groups, self.defaults):
-                        if group.get(key) == former:
+                        if group.get(key) == former and self._recipe.rule_of(group) is None:
                             group[key] = now[key]
             self._inherited = now
+        for rule, former in self._group_rules:
+            if (now := rule.values()) != former:
+                for group in self.param_groups:
+                    if self._recipe.rule_of(group) is rule:
+                        group.update(
+                            {k: v for k, v in now.items() if group.get(k, v) == former[k] != v}
+                        )
+                former.update(now)

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from symopt.errors import SettingError
 from symopt.graph.settings import Setting
+from symopt.optimizers.base import Optimizer
 from symopt.optimizers.chain import Chain
+from symopt.optimizers.component import Component
 from symopt.optimizers.declarations import ANY, NON_NEGATIVE, Declaration, Hyper, Interval
 from symopt.optimizers.groups import Group
-from symopt.torch.recipe import ParamGroup, Recipe
+from symopt.optimizers.wrapper import Wrapper
+from symopt.torch.recipe import ParamGroup, Recipe, layers_of
 
 STORAGE_KEYS = ("state_dtype", "rounding", "seed")
 
@@ -22,7 +25,47 @@ _ABSENT = object()
 
 
 class GroupSettings:
-    """`optimizer` is the rule with a copy in the middle, so that the rule itself is not changed.
+    """`optimizer` is the user's with a copy of each rule, so that the rules are not changed."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        param_groups: list[ParamGroup],
+        names: list[list[str]],
+        varied: Collection[str],
+    ) -> None:
+        self._recipe = recipe
+        self._rules = list(map(recipe.rule_of, param_groups))
+        self._shares: list[tuple[_RuleSettings, list[int]]] = []
+        for rule in dict.fromkeys([None, *self._rules]):
+            numbers = [k for k, each in enumerate(self._rules) if each is rule]
+            groups, members = [param_groups[k] for k in numbers], [names[k] for k in numbers]
+            own = recipe if rule is None else recipe.for_group(groups[0])
+            # What a group says of these must not give way to the values of the other groups.
+            common = [k for k, d in own.core.declared.items() if rule is not None and d.common]
+            self._shares.append((_RuleSettings(own, groups, members, {*varied, *common}), numbers))
+        main, *others = (settings for settings, _ in self._shares)
+        self.core, self.varied = main.core, main.varied.union(*(o.varied for o in others))
+        self.originals = {c: o for each in (main, *others) for c, o in each.originals.items()}
+        for each in others:
+            self.core.configure(each.names, optimizer=each.core)
+        for each in (main, *others):
+            each.add_named_groups()
+        stages = (self.core if stage is recipe.core else stage for stage in recipe.stages)
+        self.optimizer = Chain(*recipe.first, *stages)
+
+    def refresh(self, param_groups: list[ParamGroup]) -> bool:
+        """Take the groups' present values. Returns False if that needs other groups in the rule."""
+        if not self._recipe.is_drop_in:
+            if list(map(self._recipe.rule_of, param_groups)) != self._rules:
+                return False
+            if len(self._shares) > 1:
+                return all(s.refresh([param_groups[k] for k in ks]) for s, ks in self._shares)
+        return self._shares[0][0].refresh(param_groups)
+
+
+class _RuleSettings:
+    """`core` is a copy of the recipe's rule, which has the values of the groups that use it.
 
     A value on which all groups agree is one setting, so that a scheduler costs the same for any
     number of groups. `varied` are the keys on which they have ever differed.
@@ -36,19 +79,10 @@ class GroupSettings:
         varied: Collection[str],
     ) -> None:
         self._recipe, self._original = recipe, recipe.core
-        original, keys = recipe.core, recipe.keys
-        self.core = core = copy.copy(original)
-        vars(core).pop("groups", None)
-        vars(core)["declared"] = {
-            name: _signed(declaration) if name in recipe.signed else declaration
-            for name, declaration in original.declared.items()
-        }
-        vars(core)["settings"] = {
-            name: Setting(setting.name, setting.value) if name in keys else setting
-            for name, setting in original.settings.items()
-        }
-        stages = (core if stage is original else stage for stage in recipe.stages)
-        self.optimizer = Chain(*recipe.first, *stages)
+        keys = [key for key in recipe.keys if key != "optimizer"]
+        self.core = core = _copy_for_groups(recipe.core, recipe)
+        self.originals = dict(zip(layers_of(core), layers_of(recipe.core), strict=True))
+        self.names = list(chain.from_iterable(names))
 
         def differs(key: str) -> bool:
             return not _is_uniform([_plain(group.get(key, _ABSENT)) for group in param_groups])
@@ -56,17 +90,22 @@ class GroupSettings:
         self.varied = {*varied, *filter(differs, keys)}
         if differs("initial_lr"):  # a warm-up starts them all at zero
             self.varied.add("lr")
-        self._common = core.configure(chain.from_iterable(names))
+        self._common = core.configure(self.names)
         self._groups = [core.configure(members) for members in names] if self.varied else []
-        for group in original.groups:  # what the user configured by name takes precedence
-            core.groups.add(group)
-        self._changes = original.groups.changes.value
+        self._changes = [rule.groups.changes for rule in self.originals.values()]
+        self._seen_changes = [changes.value for changes in self._changes]
         self._keys = [*keys, *_chain_keys(recipe)]
         self._seen = [object()] * (len(self._keys) * len(param_groups))
         self.refresh(param_groups)
 
+    def add_named_groups(self) -> None:
+        """What the user configured by name takes precedence."""
+        refuse_named_rules(self._original)
+        for rule in reversed(self.originals.values()):
+            for group in rule.groups:
+                self.core.groups.add(group)
+
     def refresh(self, param_groups: list[ParamGroup]) -> bool:
-        """Take the groups' present values. Returns False if that needs other groups in the rule."""
         now = [group.get(key, _ABSENT) for key in self._keys for group in param_groups]
         if not _equal(now, self._seen):
             count = len(param_groups)
@@ -77,7 +116,7 @@ class GroupSettings:
                     self._seen[span] = map(_plain, now[span])
                 elif not (_equal(now[span], self._seen[span]) or self._take(key, now[span], span)):
                     return False
-        return bool(self._original.groups.changes.value == self._changes)
+        return [changes.value for changes in self._changes] == self._seen_changes
 
     def _take(self, key: str, given: list[Any], span: slice) -> bool:
         values = [value if type(value) is float else _plain(value) for value in given]
@@ -112,6 +151,34 @@ class GroupSettings:
         return float(value) if isinstance(declaration, Hyper) and type(value) is bool else value
 
 
+def _copy_for_groups(rule: Optimizer, recipe: Recipe) -> Optimizer:
+    """`rule` with no groups, and with settings of its own for the keys of parameter groups."""
+    twin = copy.copy(rule)
+    vars(twin).pop("groups", None)
+    vars(twin)["declared"] = {
+        name: _signed(declaration) if name in recipe.signed else declaration
+        for name, declaration in rule.declared.items()
+    }
+    vars(twin)["settings"] = {
+        name: Setting(setting.name, setting.value) if name in recipe.keys else setting
+        for name, setting in rule.settings.items()
+    }
+    if isinstance(rule, Wrapper):
+        vars(twin)["wrapped"] = inner = _copy_for_groups(rule.inner, recipe)
+        twin.settings.update(inner.settings)
+    return twin
+
+
+def refuse_named_rules(rule: Optimizer) -> None:
+    for group in (group for layer in layers_of(rule) for group in layer.groups):
+        if group.optimizer is not None:
+            raise SettingError(
+                f"configure gave {type(group.optimizer).__name__} to {list(group.weights)[:3]}, "
+                "where torch's schedulers would not reach it. Give the rule to a parameter group "
+                'instead: {"params": ..., "optimizer": rule}.'
+            )
+
+
 def refuse_chain_keys(recipe: Recipe, param_groups: Sequence[ParamGroup]) -> None:
     for key, stage in _chain_keys(recipe).items():
         for group in param_groups:
@@ -129,7 +196,8 @@ def is_data(value: object) -> bool:
     """Whether a checkpoint can hold it, which it cannot a schedule or a transform."""
     if isinstance(value, list | tuple):
         return all(map(is_data, value))
-    return not callable(value) and not type(value).__module__.startswith(("symopt", "sympy"))
+    is_code = callable(value) or isinstance(value, Component)
+    return not is_code and not type(value).__module__.startswith(("symopt", "sympy"))
 
 
 def _chain_keys(recipe: Recipe) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What tells symopt's torch optimizers apart."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from symopt.binding.options import Options
@@ -8,6 +8,7 @@ from symopt.graph.ranks import Gather
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.chain import Chain
 from symopt.optimizers.component import Component
+from symopt.optimizers.groups import Grouped, checked_rule
 
 ParamGroup = dict[str, Any]
 
@@ -33,10 +34,27 @@ class Recipe:
     def core(self) -> Optimizer:
         return core_of(self.rule)
 
+    def rule_of(self, group: ParamGroup) -> Optimizer | None:
+        """The rule that a parameter group has in place of `core`."""
+        return group.get("optimizer") if "optimizer" in self.keys else None
+
+    def for_group(self, group: ParamGroup) -> "Recipe":
+        rule = self.rule_of(group)
+        if rule is None:
+            return self
+        checked_rule("A parameter group's 'optimizer'", rule)
+        stages = (rule if stage is self.core else stage for stage in self.stages)
+        return replace(self, rule=Chain(*stages), keys=tuple(rule.groups.declared))
+
     def sparse_modes(self, name: str, group: ParamGroup) -> tuple[str, str]:
         if self.momentum_moves_all_rows and group["momentum"]:
             return "sum", "zero"
         return self.options.sparse_modes(name)
+
+
+def layers_of(rule: Grouped) -> list[Grouped]:
+    """A rule, and then each that the one before wraps."""
+    return [rule, *(layers_of(rule.wrapped) if rule.wrapped else ())]
 
 
 def core_of(rule: Optimizer) -> Optimizer:

@@ -16,12 +16,13 @@ from symopt.errors import InputError
 from symopt.graph.coding import BFLOAT16, EIGHT_BIT, is_blocked
 from symopt.graph.node import INT64, Node, Tier
 from symopt.graph.tensor import Array
+from symopt.optimizers.scope import Scope
 from symopt.runtime.stored import Stored
 from symopt.torch.coded import CODING, Codes, coding_number, stored_state, unguarded
 from symopt.torch.distributed import distributed_like, has_peers
 from symopt.torch.layouts import Layouts, layout_of
 from symopt.torch.parameters import Parameter
-from symopt.torch.recipe import Recipe
+from symopt.torch.recipe import Recipe, core_of
 from symopt.torch.scalars import Scalars, number_in
 from symopt.torch.tensors import as_tensor, is_direct, is_distributed, is_shared, local, read_only
 
@@ -51,10 +52,11 @@ class SharedState:
         self._step, self._parameters, self._recipe = step, parameters, recipe
         self._store = store = step.runtime.store
         common, prefix = step.state[COMMON], f"{recipe.core.stage}/"
-        shown = {} if recipe.is_drop_in else common
+        shown = {} if recipe.is_drop_in else _without(prefix, common)
+        scope = Scope.of(core_of(step.optimizer), step.graph)
         self.variables = [
-            {key.removeprefix(prefix): node for key, node in (step.state[p.name] | shown).items()}
-            for p in parameters
+            _without(f"{scope.route(weight).rules[-1].stage}/", step.state[weight.name]) | shown
+            for weight in step.weights
         ]
         on_host = [n for each in step.state.values() for n in each.values() if n.tier is Tier.HOST]
         self._scalars: Scalars = Scalars(store, on_host, earlier._scalars if earlier else None)
@@ -233,6 +235,10 @@ class SharedState:
                 self._holders += [entry] * (len(variables) + len(coded))
         self._values = list(map(dict.get, self._holders, self._names))
         self._state = state
+
+
+def _without(prefix: str, variables: dict[str, Node]) -> dict[str, Node]:
+    return {key.removeprefix(prefix): node for key, node in variables.items()}
 
 
 def shown(parameter: Parameter, variable: Node, array: Array) -> Tensor:

@@ -347,7 +347,7 @@ RULES = [
     cls
     for cls in map(vars(so).get, so.optimizers.__all__)
     if inspect.isclass(cls) and issubclass(cls, so.Optimizer)
-    if cls not in (so.Optimizer, so.Chain, so.Rule)
+    if cls not in (so.Optimizer, so.Chain, so.Rule, so.Wrapper)
 ]
 
 
