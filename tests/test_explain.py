@@ -105,11 +105,11 @@ def test_the_evaluator_has_no_profile():
         step.profile(ones(step))
 
 
-@pytest.mark.parametrize(("read_only", "read_write"), [(1, 3), (1, 0)])
-def test_traffic_moves_the_bytes_that_it_counts_in_one_pass(schedule, read_only, read_write):
-    device = so.Runtime(so.Graph(), **schedule).device
+@pytest.mark.parametrize(("name", "read_only", "read_write"), [("host", 1, 0), ("host", 1, 3), ("gpu", 1, 3)])
+def test_traffic_moves_the_bytes_that_it_counts_in_one_pass(backends, name, read_only, read_write):
+    device = so.Runtime(so.Graph(), **backends[name]).device
     traffic = bandwidth.Traffic(device, 200_000, read_only, read_write)
     assert traffic.bytes == 4 * 200_000 * (read_only + 2 * read_write)
-    for places in (1, 4):
-        costs = traffic.walk(places).runner.program.kernel_costs().values()
+    for walk in traffic.walks:
+        costs = walk.program.kernel_costs().values()
         assert max(cost.bytes_moved for cost in costs) == pytest.approx(traffic.bytes, rel=1e-3)

@@ -19,12 +19,8 @@ from symopt.runtime.store import Store
 ELEMENTS_TO_MEASURE = 1 << 25
 # A core keeps more loads in flight when it walks several distant places at once.
 _PLACES = (1, 2, 4)
-_TRIALS = 4
-
-
-class Walk(NamedTuple):
-    runner: Runner
-    store: Store
+_TRIALS = 3
+_GAP = 576  # bytes between pieces, which would otherwise evict each other from the cache
 
 
 class Traffic:
@@ -41,38 +37,42 @@ class Traffic:
             raise DeviceError("The NumPy evaluator runs no kernels: choose another device.")
         self.device = device
         self.bytes = 4 * elements * (read_only + 2 * read_write)
-        self._elements, self._read_only, self._read_write = elements, read_only, read_write
-        ways = _PLACES[:1] if device.target.kind == "gpu" else _PLACES
-        self._walk = self.walk(min(ways, key=self._least_seconds) if ways[1:] else ways[0])
+        self._elements, self._read_only = elements, read_only
+        size = 4 * elements + _GAP * 2 * max(_PLACES)
+        try:
+            self._streams = device.memory.allocate([size] * (read_only + read_write))
+        except MemoryError as error:
+            raise DeviceError(f"Cannot allocate streams of {size:,} bytes: {error}") from None
+        for stream in self._streams:  # untouched pages would all be one page of zeros
+            device.memory.upload(stream, np.broadcast_to(np.uint8(0), size))
+        self.walks = list(map(self._walk, _PLACES if device.target.on_cpu else _PLACES[:1]))
+        # In turns, since the bandwidth of a shared machine changes from one second to the next.
+        rounds = [list(map(self._seconds, self.walks)) for _ in range(1 + _TRIALS)]
+        self._fastest = self.walks[int(np.min(rounds[1:], axis=0).argmin())]
 
     def run(self) -> float:
         """Move `bytes` once, wait, and return the seconds that it took."""
-        return self._seconds(self._walk)
+        return self._seconds(self._fastest)
 
-    def walk(self, places: int) -> Walk:
+    def _walk(self, places: int) -> Runner:
         """A step that cuts each stream in this many pieces, and passes over all of them at once."""
         graph, length = Graph(), -(-self._elements // places)
-        read = [graph.zeros(length) for _ in range(places * self._read_only)]
-        updated = [graph.zeros(length) for _ in range(places * self._read_write)]
-        # Every result depends on every stream, which makes one kernel of them.
-        total: Node = functools.reduce(operator.add, read + updated)
-        updates = [graph.update(each, total - each) for each in updated]
+        store, stride = Store(graph, self.device.memory), 4 * length + -4 * length % 64 + _GAP
+        for stream in self._streams:
+            for place in range(places):
+                store.blocks[graph.zeros(length)] = stream.part(place * stride)
+        pieces = list(store.blocks)
+        # Every result depends on every piece, which makes one kernel of them.
+        total = functools.reduce(operator.add, pieces)
+        updates = [graph.update(each, total + each) for each in pieces[places * self._read_only :]]
         step = select_step(graph, updates, [] if updates else [reductions.sum(total)])
-        store = Store(graph, self.device.memory)
-        store.ensure(step.variables)
-        for each in step.variables:  # untouched pages would all be one page of zeros
-            store.write(each, np.broadcast_to(np.float32(0), length))
         runner = self.device.build(step, store)
         runner.relocate()
-        return Walk(runner, store)
+        return runner
 
-    def _least_seconds(self, places: int) -> float:
-        walk = self.walk(places)
-        return min(self._seconds(walk) for _ in range(_TRIALS))
-
-    def _seconds(self, walk: Walk) -> float:
+    def _seconds(self, walk: Runner) -> float:
         start = time.perf_counter()
-        walk.runner.run(b"", {})
+        walk.run(b"", {})
         self.device.wait()
         return time.perf_counter() - start
 

@@ -37,6 +37,7 @@ class Executable:
         self._store_revision = -1
         self._written = Spans({})
         self._pack = struct.Struct(f"{len(step.inputs)}q").pack
+        self._packed: tuple[list[int] | None, bytes] = (None, b"")
         self._index_limits = [
             (position, step.index_limits[node][0])
             for position, node in enumerate(step.inputs)
@@ -86,15 +87,20 @@ class Executable:
             others = self._others and {k: self._checked(k, values[k]) for k in self._others}
             return self._runner.run(addresses, others or {})
 
-    def run_at(self, addresses: Sequence[int] | bytes, others: Mapping[int, Any]) -> list[Any]:
+    def run_at(self, addresses: list[int] | bytes, others: Mapping[int, Any]) -> list[Any]:
         """`run` for a caller that has checked its own arrays, and keeps them alive.
 
         Each address is that of a contiguous tensor of its input's shape and dtype, or 0 to skip
         the input; they may be packed as int64. `others` holds, by position, values that are to be
         checked and used instead. The address of each of those is 0.
         """
-        packed = addresses if isinstance(addresses, bytes) else self._pack(*addresses)
         with self.runtime.lock:
+            if isinstance(addresses, bytes):
+                packed = addresses
+            else:
+                if addresses != self._packed[0]:
+                    self._packed = list(addresses), self._pack(*addresses)
+                packed = self._packed[1]
             if not self._runner.takes_addresses:
                 return self.run([others.get(k, a) for k, a in enumerate(self._arrays_at(packed))])
             self._check_ready()

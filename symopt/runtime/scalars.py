@@ -1,6 +1,6 @@
 """Runs a plan's calculations in Python. A value that all members share is computed once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,8 @@ class Calculator:
     def __init__(self, calculations: Sequence[Calculation], image: Array) -> None:
         self._image = image
         # Straight-line Python takes half as long as a loop over the instructions.
-        self._names: dict[str, Any] = {"v": {}, "collapsed": _collapsed}
+        self._globals: dict[str, Any] = {"collapsed": _collapsed}
+        self._names: dict[Hashable, str] = {}
         self._lines: dict[str, list[str]] = {"settle": [], "early": [], "late": []}
         for calculation in calculations:
             self._add(calculation)
@@ -34,25 +35,32 @@ class Calculator:
             varies = varies or any(phases[arg] != "settle" for arg in each.args)
             phases.append("settle" if not varies else "late" if batch.late else "early")
             if each.op not in HOST_LEAVES:
-                arguments = ", ".join(values[arg] for arg in each.args)
-                expression = f"{self._name(_function(each))}({arguments})"
+                function = self._constant((each.op, each.dtype, id(each.attr)), _function(each))
+                expression = f"{function}({', '.join(values[arg] for arg in each.args)})"
             elif (at := next(leaves)).min() == at.max():
                 expression = self._elements(at[:1], each.dtype)
             else:
                 expression = f"collapsed({self._elements(at, each.dtype)})"
-            values.append(f"v[{sum(map(len, self._lines.values()))}]")
-            self._lines[phases[-1]].append(f"{values[-1]} = {expression}")
+            values.append(self._value(phases[-1], expression))
         results = (batch.results, calculation.results_at.T, calculation.result_dtypes)
         for index, at, dtype in zip(*results, strict=True):
             self._lines[phases[index]].append(f"{self._elements(at, dtype)} = {values[index]}")
 
+    def _value(self, phase: str, expression: str) -> str:
+        if (phase, expression) not in self._names:
+            name = self._names[phase, expression] = f"v{len(self._names)}"
+            self._lines[phase] += [f"global {name}"] * (phase == "settle")
+            self._lines[phase].append(f"{name} = {expression}")
+        return self._names[phase, expression]
+
     def _elements(self, at: Array, dtype: DType) -> str:
         index = selection((at // dtype.itemsize).tolist())
-        return f"{self._name(self._image.view(dtype))}[{self._name(index)}]"
+        array = self._constant(dtype.str, self._image.view(dtype))
+        return f"{array}[{self._constant((dtype.itemsize, at.tobytes()), index)}]"
 
-    def _name(self, value: object) -> str:
-        name = f"x{len(self._names)}"
-        self._names[name] = value
+    def _constant(self, key: Hashable, value: object) -> str:
+        name = self._names.setdefault(key, f"c{len(self._names)}")
+        self._globals.setdefault(name, value)
         return name
 
     def _define(self, lines: list[str]) -> Callable[[], None]:
@@ -60,7 +68,7 @@ class Calculator:
             return lambda: None
         # Kept out of its own globals, a function is freed without the cycle collector.
         defined: dict[str, Callable[[], None]] = {}
-        exec("\n ".join(["def phase():", *lines]), self._names, defined)
+        exec("\n ".join(["def phase():", *lines]), self._globals, defined)
         return np.errstate(all="ignore")(defined["phase"])
 
 

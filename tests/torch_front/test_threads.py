@@ -4,6 +4,9 @@ import ctypes.util
 import sys
 
 import pytest
+import torch
+
+import symopt.torch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
@@ -52,3 +55,15 @@ def test_a_preloaded_openmp_serves_both(python, require):
     found = ctypes.util.find_library("iomp5") or ctypes.util.find_library("omp")
     require(found, "neither Intel's nor LLVM's OpenMP is installed")
     python(SCRIPT, "torch first", LD_PRELOAD=found, KMP_BLOCKTIME=0, SYMOPT_DEVICE=None)
+
+
+def test_a_step_on_torchs_threads_can_be_profiled():
+    param = torch.zeros(1 << 20, requires_grad=True)
+    param.grad = torch.ones_like(param)
+    optimizer = symopt.torch.SGD([param], 1.0, device="host")
+    optimizer.step()
+    step = optimizer._binding.step.executable
+    step.runtime.device.bandwidth = 1e9
+    profile = step.profile({step.step.inputs[0]: param.grad.numpy()}, steps=2)
+    assert [each.seconds > 0 for each in profile.kernels.values()] == [True]
+    assert (param == -3).all()
