@@ -46,7 +46,7 @@ class ArrayLayouts:
         }
         self._addresses = array("q", bytes(8 * len(objects)))
         self._read: Callable[[list[Any]], int] | None = None
-        self._calls = 0
+        self._is_first_use = True
         self.first_addresses = self._read_in_python(objects)
 
     def addresses(self, objects: Sequence[Any]) -> bytes | None:
@@ -55,10 +55,10 @@ class ArrayLayouts:
             same = self._read(objects if type(objects) is list else list(objects))
             if same:
                 return self._addresses.tobytes()
-        elif not self._calls:  # layouts that are used only once are not worth packing
-            self._calls, self._read = 1, self._reader()
+        elif self._is_first_use:  # layouts that are never met again are not worth packing
+            self._is_first_use, self._read = False, self._reader()
         same = list(map(type, objects)) == self._types and all(
-            _layout_of(objects[position]) == layout for position, layout in self._layouts.items()
+            [_layout_of(objects[position]) == each for position, each in self._layouts.items()]
         )
         return self._read_in_python(objects) if same else None
 

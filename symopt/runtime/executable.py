@@ -177,7 +177,7 @@ class Executable:
             return self._on_device
         self._on_device = None
         checked = {k: self._checked(k, value) for k, value in enumerate(values)}
-        if all(v is None or (is_device_array(v) and v is checked[k]) for k, v in enumerate(values)):
+        if all([v is None or (v is checked[k] and is_device_array(v)) for k, v in enumerate(values)]):
             self._device_traits, self._on_device = _traits(values), checked
         return checked
 

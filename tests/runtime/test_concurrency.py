@@ -83,6 +83,7 @@ def interrupted(action, moment):
     return next(events, None) is None
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_moment_leaves_a_whole_step_or_none(backend):
     step, twin = (adam_step([(3, 2), 5], **backend) for _ in range(2))
     for each in (step, twin):

@@ -62,7 +62,7 @@ def test_a_step_on_torchs_threads_can_be_profiled():
     param.grad = torch.ones_like(param)
     optimizer = symopt.torch.SGD([param], 1.0, device="host")
     optimizer.step()
-    step = optimizer._binding.step.executable
+    step = optimizer._bound().step.executable
     step.runtime.device.bandwidth = 1e9
     profile = step.profile({step.step.inputs[0]: param.grad.numpy()}, steps=2)
     assert [each.seconds > 0 for each in profile.kernels.values()] == [True]
