@@ -105,7 +105,9 @@ def test_the_evaluator_has_no_profile():
         step.profile(ones(step))
 
 
-@pytest.mark.parametrize(("name", "read_only", "read_write"), [("host", 1, 0), ("host", 1, 3), ("gpu", 1, 3)])
+@pytest.mark.parametrize(
+    ("name", "read_only", "read_write"), [("host", 1, 0), ("host", 1, 3), ("gpu", 1, 3)]
+)
 def test_traffic_moves_the_bytes_that_it_counts_in_one_pass(backends, name, read_only, read_write):
     device = so.Runtime(so.Graph(), **backends[name]).device
     traffic = bandwidth.Traffic(device, 200_000, read_only, read_write)

@@ -29,9 +29,9 @@ class Runner(ABC):
     def run(self, addresses: bytes, others: Mapping[int, Any]) -> list[Any]:
         """Take the step on checked inputs, and return its outputs.
 
-        If it `takes_addresses`, there is an int64 for each input, which is 0 for one that is absent
-        or among `others`. Otherwise `others` has every input. It may return before the device is
-        done; whatever the device does next comes after the step.
+        `addresses` has an int64 for each input, which is 0 for one that is absent or among
+        `others`. Unless it `takes_addresses`, all are among `others`. It may return before the
+        device is done; whatever the device does next comes after the step.
         """
 
     @abstractmethod

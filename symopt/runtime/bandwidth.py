@@ -3,14 +3,12 @@
 import functools
 import operator
 import time
-from typing import NamedTuple
 
 import numpy as np
 
 from symopt.errors import DeviceError
 from symopt.graph import reductions
 from symopt.graph.graph import Graph
-from symopt.graph.node import Node
 from symopt.graph.step import select_step
 from symopt.runtime.backend import Device, Runner
 from symopt.runtime.store import Store

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from operator import is_
 from typing import Any
 
@@ -74,8 +74,8 @@ class Executable:
                 self._batch_size = -1  # until the runner has followed
                 self._runner.resize(size)
                 self._set_batch_size(size)
-            if not self._runner.takes_addresses:
-                return self._runner.run(b"", self._all_checked(values))
+            if not (self._runner.takes_addresses and self._store.memory.is_host):
+                return self._runner.run(bytes(8 * len(values)), self._all_checked(values))
             addresses = None if self._layouts is None else self._layouts.addresses(values)
             if addresses is None:
                 addresses = self._learn_layouts(values)
@@ -177,7 +177,9 @@ class Executable:
             return self._on_device
         self._on_device = None
         checked = {k: self._checked(k, value) for k, value in enumerate(values)}
-        if all([v is None or (v is checked[k] and is_device_array(v)) for k, v in enumerate(values)]):
+        if all(
+            [v is None or (v is checked[k] and is_device_array(v)) for k, v in enumerate(values)]
+        ):
             self._device_traits, self._on_device = _traits(values), checked
         return checked
 

@@ -184,3 +184,13 @@ def test_pyopencl_arrays_that_overlap_or_have_gaps_are_refused(opencl, to_device
             step.execute({"g0": grad})
     step.execute({"g0": flat[3:6]})
     assert flat.get().tolist() == [0] * 3 + [1] * 9
+
+
+def test_addresses_may_stand_for_arrays_on_any_device(backend):
+    step, weight = sgd_step([3, 3, 3], **backend), np.zeros(3, np.float32)
+    step.runtime.attach("w0", weight)
+    step.run_at([GOOD.ctypes.data, 0, 0], {2: [2, 2, 2]})
+    step.run_at(np.array([0, GOOD.ctypes.data, GOOD.ctypes.data]).tobytes(), {})
+    with pytest.raises(so.InputError, match=r"'g1'.* shares memory with 'w0'"):
+        step.run_at([0, weight.ctypes.data, 0], {})
+    assert [step.runtime.read(f"w{k}")[2] for k in range(3)] == [-1, -1, -3]

@@ -14,6 +14,7 @@ import pytest
 import sympy
 
 import symopt as so
+from symopt.cli import main
 from symopt.runtime import compiler
 from symopt.runtime.backends.host import device as host
 from symopt.runtime.backends.host import library
@@ -52,6 +53,16 @@ def test_without_a_compiler_opencl_is_used_and_with_neither_both_remedies_are_gi
     monkeypatch.setattr("symopt.runtime.backends.opencl.driver.platforms", dict)
     with pytest.raises(so.DeviceError, match=r"(?s)apt-get install gcc.*install pocl-opencl-icd"):
         so.bind(so.SGD(1.0), [np.zeros(3, "f")]).step([np.zeros(3, "f")])
+
+
+def test_the_doctor_accepts_the_host_alone_unless_opencl_is_asked_for(monkeypatch, capsys):
+    monkeypatch.setattr("symopt.runtime.backends.opencl.driver.platforms", dict)
+    monkeypatch.delenv("SYMOPT_DEVICE", raising=False)
+    assert main(["doctor"]) == 0
+    said = capsys.readouterr().out
+    assert all(each in said for each in ("pocl-opencl-icd", "passes the self", "default: host"))
+    monkeypatch.setenv("SYMOPT_DEVICE", "cpu")  # as the Makefile does, before it installs PoCL
+    assert main(["doctor"]) != 0
 
 
 def test_a_target_must_fit_its_device(monkeypatch):

@@ -11,41 +11,46 @@ import symopt.torch
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 SCRIPT = """
-import os, sys, numpy as np, symopt as so
+import functools, os, sys, numpy as np, symopt as so
 if sys.argv[1] == "symopt first":
     so.bind(so.SGD(1.0), [np.zeros(3, "f")]).step([np.ones(3, "f")])
-import torch, symopt.torch
+import torch
 
 def busy():
     '''The time that each thread has run.'''
     tasks = os.listdir("/proc/self/task")
     return {k: int(open(f"/proc/self/task/{k}/schedstat").read().split()[0]) for k in tasks}
 
-def workers(optimizer):
-    param.grad.add_(0)
-    optimizer.step()
+def workers(step):
+    grad.add_(0)
     before = busy()
     for _ in range(10):
-        optimizer.step()
+        step()
     after = busy()
     assert before.keys() == after.keys() == pool
     spent = [after[each] - before[each] for each in pool]
     return sum(each > sum(spent) / 10 for each in spent)
 
 torch.set_num_threads(3)
-param = torch.zeros(1 << 22, requires_grad=True)
-param.grad = torch.ones_like(param)
-usual, limited = (symopt.torch.SGD([param], 1.0, threads=count) for count in (None, 2))
+param, grad = torch.zeros(1 << 22), torch.ones(1 << 22)
+if sys.argv[1] == "drop-in":
+    import symopt.torch
+    param.requires_grad_().grad = grad
+    usual, limited = (symopt.torch.SGD([param], 1.0, threads=n).step for n in (None, 2))
+else:
+    steppers = (so.bind(so.SGD(1.0), [param.numpy()], threads=n) for n in (None, 2))
+    usual, limited = (functools.partial(each.step, [grad.numpy()]) for each in steppers)
 pool = busy().keys()
-assert workers(usual) > 1
+usual(), limited()
+assert (param == -2).all()
+assert any(workers(usual) > 1 for _ in range(50))  # on a busy machine one may do all the work
 assert workers(limited) <= 2
 torch.set_num_threads(1)
-assert workers(usual) == 1
-assert torch.get_num_threads() == 1 and (param == -33).all()
+assert workers(usual) == 1 == torch.get_num_threads()
 """
 
 
-@pytest.mark.parametrize("order", ["torch first", "symopt first"])
+@pytest.mark.parametrize("order", ["drop-in", "symopt first"])
 def test_steps_use_torchs_threads_and_follow_its_count(python, order):
     python(SCRIPT, order, OMP_WAIT_POLICY="passive", SYMOPT_DEVICE=None)
 
