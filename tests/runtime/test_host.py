@@ -217,6 +217,22 @@ print(os.wait()[1])
 
 
 @on_linux
+def test_a_child_can_step_after_other_code_used_openmp_in_its_parent(python):
+    script = """
+        import os, signal
+        from symopt.runtime.compiler import Compiler
+        from tests.steps import outcome
+        source = 'volatile int x; void run(void) { _Pragma("omp parallel num_threads(2)") x = 1; }'
+        Compiler(["gcc"], ["-fopenmp"]).load(source).run()
+        if os.fork() == 0:
+            signal.alarm(30)
+            os._exit(outcome(shapes=[700_001], device="host", threads=2) != "-1.0")
+        print(os.wait()[1])
+    """
+    assert python(script) == "0\n"
+
+
+@on_linux
 def test_binding_threads_to_cores_does_not_leave_one_core(python):
     script = """
 take(large)

@@ -57,19 +57,21 @@ def test_an_attached_array_cannot_be_resized_under_the_step():
 
 def test_the_process_may_end_while_daemon_threads_step(python):
     script = """
-        import threading
-        from tests.steps import ones, sgd_step
+        import threading, time, numpy as np, symopt as so
 
-        def loop(step, stepped):
-            feeds = ones(step)
+        def loop(stepper, grads):
             while True:
-                step.execute(feeds)
-                stepped.set()
+                stepper.step(grads)
 
-        for runtime in ({"device": "host"}, {"device": "cpu"}, {"device": "cpu", "target": "gpu"}):
-            step, stepped = sgd_step([1_000_000], **runtime), threading.Event()
-            threading.Thread(target=loop, args=(step, stepped), daemon=True).start()
-            stepped.wait()
+        runs = []
+        for device, target in (("host", None), ("cpu", None), ("cpu", "gpu")):
+            weights, grads = ([np.zeros(1_000_000, "f")] for _ in range(2))
+            runs.append((so.bind(so.SGD(1.0), weights, device=device, target=target), grads))
+            for _ in range(2):
+                runs[-1][0].step(grads)
+        for run in runs:
+            threading.Thread(target=loop, args=run, daemon=True).start()
+        time.sleep(0.1)
         print("done")
     """
     assert python(script) == "done\n"

@@ -23,11 +23,9 @@ from symopt.runtime.backends.host.library import HEADER, Copies, PlanInC, launch
 from symopt.runtime.compiler import INSTALL_COMPILER, system_compiler
 from symopt.runtime.launcher import Call
 from symopt.runtime.memory import HostMemory
-from symopt.runtime.process import core_quota
 from symopt.runtime.store import Store
 
 _MOST_WORK_ALONE = 512 << 10  # below this, other threads cost more than they save
-_ANY_NUMBER = 1 << 20
 
 
 class HostDevice(Device):
@@ -43,13 +41,12 @@ class HostDevice(Device):
                 f"The device 'host' needs you to {INSTALL_COMPILER}: {error}"
             ) from None
         super().__init__(f"host ({self.compiler.name})", fitted, HostMemory())
-        self.most_threads = core_quota() or _ANY_NUMBER
 
     @property
     def threads(self) -> int:
         if not self.library.may_use_threads:
             return 1
-        return self.thread_limit or int(self.library.default_threads(self.most_threads))
+        return self.thread_limit or int(self.library.default_threads(self.library.most_threads))
 
     def build(self, step: Step, store: Store) -> Runner:
         return HostLauncher(self, Program(step, self.target), store)
@@ -61,7 +58,10 @@ class HostLauncher(AddressLauncher):
     _device: HostDevice
 
     def __init__(self, device: HostDevice, program: Program, store: Store) -> None:
-        self._library, self._in_c = device.library, PlanInC(most_threads=device.most_threads)
+        self._library, self._in_c = (
+            device.library,
+            PlanInC(most_threads=device.library.most_threads),
+        )
         self._pointer = ctypes.byref(self._in_c)
         arithmetic = _arithmetic_source(program)
         self._is_all_c = arithmetic is not None

@@ -11,10 +11,11 @@ from importlib.resources import files
 
 from symopt.errors import DeviceError
 from symopt.runtime.compiler import Compiler
-from symopt.runtime.process import is_forked
+from symopt.runtime.process import core_quota, is_forked
 
 HEADER = (files("symopt.runtime.backends.host") / "launcher.h").read_text()
 _SOURCE = (files("symopt.runtime.backends.host") / "launcher.c").read_text()
+_ANY_NUMBER = 1 << 20
 
 
 def _fields(**types: type) -> list[tuple[str, type]]:
@@ -48,6 +49,7 @@ class LauncherLibrary:
         self.may_use_threads = not (is_forked() and _is_loaded("libgomp"))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
+        self.most_threads = core_quota() or _ANY_NUMBER
         library = _build(compiler, _SOURCE.replace('#include "launcher.h"', HEADER))
         self.take_step, self.launch_kernels = (
             library.symopt_take_step,
