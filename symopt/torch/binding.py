@@ -1,8 +1,9 @@
 """A torch optimizer's parameters, groups and state, bound to one compiled step."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from operator import is_, itemgetter
 from typing import Any
@@ -20,7 +21,7 @@ from symopt.optimizers.scope import Scope
 from symopt.runtime.process import core_quota
 from symopt.torch.distributed import refuse_tiles
 from symopt.torch.groups import GroupSettings
-from symopt.torch.layouts import SOMEWHERE, Layouts
+from symopt.torch.layouts import SOMEWHERE, Layouts, layout_of
 from symopt.torch.parameters import Parameter, select
 from symopt.torch.recipe import ParamGroup, Recipe
 from symopt.torch.state import SharedState, State
@@ -77,8 +78,9 @@ class Binding:
         if earlier is not None:
             former = {p.name: known[p.tensor].name for p in parameters if p.tensor in known}
             keep_originals(step, earlier.step, former)
+        self._plain: list[object] = [None] * len(specs)  # of a gradient that was fed as it lay
         self._threads = 0
-        self.is_brief = sum(weight.size for weight in step.weights) < _BRIEF
+        self.is_brief = sum(math.prod(s.shape) for s in specs if not s.form.sparse) < _BRIEF
 
     def _attach(self, parameters: list[Parameter]) -> None:
         self._layouts: Layouts | None = None
@@ -156,10 +158,16 @@ class Binding:
             return [None] * (1 if spec.form.mask is None else 2)
         each = self.parameters[number]
         mask = masks.get(each.tensor) if masks else None
+        is_plain = mask is None and type(grad) is Tensor and grad.layout is torch.strided
+        layout = (layout_of(grad), grad.is_neg()) if is_plain and grad.data_ptr() else None
+        if layout is not None and layout == self._plain[number]:
+            return [grad]
         if each.form(spec, grad, mask is not None, groups[each.group], self._recipe) != spec.form:
             return None
         order = self.step.runtime.store.orders.get(self.step.weights[number])
-        return each.feeds(spec, order, grad, mask)
+        feeds = each.feeds(spec, order, grad, mask)
+        self._plain[number] = layout if _is_fed_as_it_lies(grad, feeds) else None
+        return feeds
 
     def _run_in_turns(
         self, state: State, grads: list[Any], feeds: list[list[Any]]
@@ -178,9 +186,9 @@ class Binding:
                 elif due[number] is not None:
                     others[position] = value
             stepped = [t for t, grad in zip(self.tensors, due, strict=True) if grad is not None]
-            if not self._buffered and all(map(_is_fed_as_it_lies, grads, feeds)):
+            if not (others or self._buffered) and all(map(_is_fed_as_it_lies, grads, feeds)):
                 self._remember(grads, stepped, [number for number, _ in inputs])
-            with self.buffers(stepped):
+            with self.buffers(stepped) if self._buffered else nullcontext():
                 report = self._launch(state, due, stepped, addresses, others)
         return report
 
@@ -218,7 +226,7 @@ class Binding:
     @contextmanager
     def buffers(self, written: list[Tensor]) -> Iterator[None]:
         """Copy in the parameters that the step cannot reach, and afterwards copy these out."""
-        due = set(written) if self._buffered else ()
+        due = set(written)
         pairs = []
         for each in self._buffered:
             assert each.buffer is not None

@@ -24,7 +24,16 @@ from symopt.torch.layouts import Layouts, layout_of
 from symopt.torch.parameters import Parameter
 from symopt.torch.recipe import Recipe, core_of
 from symopt.torch.scalars import Scalars, number_in
-from symopt.torch.tensors import as_tensor, is_direct, is_distributed, is_shared, local, read_only
+from symopt.torch.tensors import (
+    as_array,
+    as_tensor,
+    is_direct,
+    is_distributed,
+    is_shared,
+    local,
+    overlaps,
+    read_only,
+)
 
 Entry = dict[str, Any]
 State = MutableMapping[Tensor, Entry]
@@ -199,6 +208,8 @@ class SharedState:
             for node in variables.values()
             if node.tier is not Tier.HOST and (node in found.stored or node not in tensors)
         }
+        if any(node in tensors for node in owners):
+            _refuse_overlap({n: t for n, t in tensors.items() if n.tier is not Tier.HOST})
         for node in owners:
             self._attached.pop(node, None)
         values = {node: found.stored.get(node) for node in owners}
@@ -250,6 +261,15 @@ def shown(parameter: Parameter, variable: Node, array: Array) -> Tensor:
     if is_distributed(parameter.tensor) and is_shard and array.shape and array.dtype != EIGHT_BIT:
         return distributed_like(parameter.tensor, tensor)
     return tensor
+
+
+def _refuse_overlap(tensors: dict[Node, Tensor]) -> None:
+    names = [node.name for node in tensors]
+    arrays = [as_array(local(unguarded(tensor)), "State") for tensor in tensors.values()]
+    for first, second in overlaps(arrays):
+        raise InputError(
+            f"The state {names[first]!r} shares memory with {names[second]!r}: give each a clone."
+        )
 
 
 def _mark(tensor: Tensor, coding: object) -> object:

@@ -3,9 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import symopt as so
+from tests.closeness import assert_same_change
 
 
 def in_threads(work, workers):
@@ -49,7 +50,7 @@ def test_workers_get_the_step_on_their_mean_in_any_order_of_arrival(backend):
         results += [future.result() for future in in_threads(work, range(3))]
         assert reducer.stepper.read("sgd/global_step") == 4
     for name, wanted in expected.items():
-        assert_allclose(results[0][name], wanted, atol=1e-6)
+        assert_same_change(results[0][name], wanted, start()[name], steps=4)
         assert all(np.array_equal(result[name], results[0][name]) for result in results)
 
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import symopt as so
+from tests.closeness import assert_same_change
 from tests.steps import count_builds
 
 BF16 = ml_dtypes.bfloat16
@@ -31,8 +32,8 @@ def adam_by_hand(w, grads, lr=0.1):
     return w
 
 
-def close(actual, expected):
-    assert_allclose(actual, expected, rtol=1e-5, atol=2e-6)
+def close(actual, expected, before=0):
+    assert_same_change(actual, expected, before, steps=4, tolerance=1e-5)
 
 
 def laid_out(array, order, step=1, misalign=0):
@@ -63,7 +64,7 @@ def test_any_layout_gives_the_clean_result(backend, case):
     stepper = so.bind(so.Adam(0.1), [w], **backend)
     for grad, grad_layout in zip(grads, grad_layouts, strict=True):
         stepper.step([laid_out(grad, *grad_layout)])
-    close(w, adam_by_hand(start, grads))
+    close(w, adam_by_hand(start, grads), start)
     close(stepper.read("0/adam/exp_avg"), 0.09 * grads[0] + 0.1 * grads[1])
     assert_array_equal(stepper.read("0"), w)
 
@@ -102,7 +103,7 @@ def test_a_subset_steps_by_name_and_builds_nothing():
     stepper.step({7: grads[7], "b": grads["b"], "a": None})
     stepper.step({})
     for name, count in (("a", 0), ("b", 2), (7, 1)):
-        close(params[name], adam_by_hand(start[name], [grads[name]] * count))
+        close(params[name], adam_by_hand(start[name], [grads[name]] * count), start[name])
     assert count_builds() == builds
 
 
@@ -169,7 +170,7 @@ def test_a_replaced_array_is_followed_with_its_state():
         params["w"], kept = replace(old), old.copy()
         stepper.step({"w": grad})
         assert_array_equal(old, kept)
-    close(params["w"], adam_by_hand(start, [grad] * 4))
+    close(params["w"], adam_by_hand(start, [grad] * 4), start)
     params["w"] = normal(5)
     with pytest.raises(so.InputError, match="had shape"):
         stepper.step({})
@@ -211,7 +212,7 @@ def test_the_offload_step_is_one_pass_after_the_norm():
         stepper.step([grad])
     wide = [grad.astype(np.float64) for grad in grads]
     master = stepper.read("0/storage/master")
-    close(master, adam_by_hand(start, [g / np.linalg.norm(g) for g in wide]))
+    close(master, adam_by_hand(start, [g / np.linalg.norm(g) for g in wide]), start)
     assert_array_equal(w, master.astype(BF16))
     assert stepper.program.cost.bytes_written < 500 * (2 + 4 + 4 + 4) + 100
 
@@ -223,7 +224,7 @@ def test_gradients_may_have_another_dtype_and_change_it():
     stepper = so.bind(so.Adam(0.1), [w], device="numpy")
     for grad in grads:
         stepper.step([grad])
-    close(w, adam_by_hand(start, grads))
+    close(w, adam_by_hand(start, grads), start)
 
 
 def test_dense_sparse_and_masked_gradients_share_state_and_a_norm(backend):
@@ -238,7 +239,7 @@ def test_dense_sparse_and_masked_gradients_share_state_and_a_norm(backend):
     for grad, masks in ((dense, None), (rows, None), (noisy, [mask, None]), (dense, None)):
         report = stepper.step([grad, two], masks=masks)
         close(report["grad_norm"], np.sqrt(np.square(dense).sum() + 4))
-    close(table, start - 0.1 * np.sign(dense) * sum(k**-0.5 for k in (1, 2, 3, 4)))
+    close(table, start - 0.1 * np.sign(dense) * sum(k**-0.5 for k in (1, 2, 3, 4)), start)
 
 
 def test_options_for_duplicates_and_unlisted_rows():
@@ -280,8 +281,8 @@ def test_pyopencl_arrays_step_on_their_own_queue(backends, order):
             stepper.step([pyopencl.array.to_device(queue, grad.copy(grad_order))])
             reference.step([grad])
         assert stepper.runtime.queue is queue
-        close(w.get(), expected)
-        close(stepper.read("0"), expected)
+        close(w.get(), expected, start)
+        close(stepper.read("0"), expected, start)
 
 
 def test_averages_stand_in_and_values_are_reported():
@@ -293,7 +294,7 @@ def test_averages_stand_in_and_values_are_reported():
     stepper.step([grad])
     second = w.copy()
     with ema.apply(stepper):
-        close(w, (first + second) / 2)
+        close(w, (first + second) / 2, start)
         stepper.optimizer.configure("w", lr=0.5)
         with pytest.raises(so.StructureError, match="restore"):
             stepper.step([grad])
@@ -302,7 +303,7 @@ def test_averages_stand_in_and_values_are_reported():
 
 def test_micro_batches_are_averaged(backend):
     params = {"w": normal((2, 3)), "late": normal(2), "table": normal((4, 2)), "idle": normal(2)}
-    expected = copy.deepcopy(params)
+    expected, start = copy.deepcopy(params), copy.deepcopy(params)
     stepper = so.bind(so.Adam(0.1), params, **backend)
     reference = so.bind(so.Adam(0.1), expected, device="numpy")
     for count in (3, 2, 1):
@@ -317,7 +318,7 @@ def test_micro_batches_are_averaged(backend):
         table = so.SparseRows(np.arange(count), rows)
         reference.step([np.mean(batches, axis=0), batches[0][:, 0] / count, table, None])
         for name in ("w", "late", "table", "idle"):
-            close(params[name], expected[name])
+            close(params[name], expected[name], start[name])
             close(stepper.read(f"{name}/adam/exp_avg"), reference.read(f"{name}/adam/exp_avg"))
 
 

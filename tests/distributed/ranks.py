@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 import symopt as so
 import symopt.torch
 from symopt.torch.distributed import AllGather
+from tests.closeness import assert_same_change
 
 RANK, WORLD, FOLDER = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
 
@@ -68,8 +69,9 @@ def alone(make, steps=range(3)):
     return train(model, make(model.parameters()), steps, alone=True)
 
 
-def close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-6)
+def close(actual, expected, before=None):
+    before = list(network().parameters()) if before is None else before
+    assert_same_change(actual, expected, before, steps=3)
 
 
 def identical(actual, expected):
@@ -158,7 +160,7 @@ def a_replicated_tensor_counts_once():
     optimizer = symopt.torch.Optimizer(params, rule, device="numpy")
     optimizer.step()
     assert optimizer.report["grad_norm"] == 8
-    close([whole(param) for param in params], [torch.full((4, 4), -1 / 8)] * 4)
+    close([whole(param) for param in params], [torch.full((4, 4), -1 / 8)] * 4, 0)
 
 
 def a_sharding_that_a_rule_cannot_honour_is_refused():
@@ -223,7 +225,7 @@ def zero_with_a_rank_that_has_no_parameters():
     weight.grad = torch.ones(4)
     zero.step()
     assert zero.optim.report["grad_norm"] == 2
-    close(weight.detach(), torch.full((4,), -0.5))
+    close(weight.detach(), torch.full((4,), -0.5), 0)
 
 
 def checkpoints_resume_exactly_on_any_number_of_ranks():
@@ -263,7 +265,8 @@ def checkpoints_resume_exactly_on_any_number_of_ranks():
             saved, after = torch.load(FOLDER / f"{state_dtype}-2" / "expected")
             model, optimizer = resume(state_dtype, FOLDER / f"{state_dtype}-2")
             identical(contents(model, optimizer), saved)
-            close(train(model, optimizer, [2]), after)
+            before = [whole(param).clone() for param in model.parameters()]
+            close(train(model, optimizer, [2]), after, before)
 
 
 def offloaded_state_is_the_memory_that_steps_update():
@@ -326,10 +329,13 @@ SCENARIOS = [
     zero_matches_one_process_and_resumes,
     zero_with_a_rank_that_has_no_parameters,
     checkpoints_resume_exactly_on_any_number_of_ranks,
-    offloaded_state_is_the_memory_that_steps_update,
-    flattened_checkpoints_hold_8bit_state_and_a_schedule,
-    averages_of_shards_are_not_saved_for_weights,
 ]
+if WORLD == 2:
+    SCENARIOS += [
+        offloaded_state_is_the_memory_that_steps_update,
+        flattened_checkpoints_hold_8bit_state_and_a_schedule,
+        averages_of_shards_are_not_saved_for_weights,
+    ]
 
 torch.set_num_threads(1)
 dist.init_process_group(

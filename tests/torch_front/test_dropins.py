@@ -8,9 +8,12 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import symopt as so
 import symopt.torch
+from symopt.torch.tensors import real
+from tests.closeness import assert_same_change
 from tests.steps import count_builds
 
 OPTIONS = {
@@ -29,8 +32,10 @@ OPTIONS = {
 every_class = pytest.mark.parametrize("name", OPTIONS)
 
 
-def close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-6, check_dtype=False)
+def close(actual, expected, before=0):
+    """Weights by how far they have moved from `before`, and state by its size."""
+    trees = (actual, expected, before)
+    assert_same_change(*tree_map_only(torch.Tensor, real, trees), steps=10, tolerance=1e-5)
 
 
 def parameters():
@@ -69,7 +74,7 @@ def through_a_file(state_dict):
 @every_class
 def test_weights_and_state_match(name):
     ours, theirs = (make(module, name, parameters()) for module in (symopt.torch, torch.optim))
-    close(train(ours, range(10)), train(theirs, range(10)))
+    close(train(ours, range(10)), train(theirs, range(10)), parameters())
     close(ours.state_dict()["state"], theirs.state_dict()["state"])
     assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
     assert isinstance(ours, type(theirs))
@@ -85,7 +90,9 @@ def test_state_dicts_go_both_ways_in_mid_training(name):
             optimizer.load_state_dict(state_dict=saved)
         train(optimizer, range(3 * turn, 3 * turn + 3))
         saved = through_a_file(optimizer.state_dict())
-    close(params, train(make(torch.optim, name, parameters(), maximize=True), range(9)))
+    close(
+        params, train(make(torch.optim, name, parameters(), maximize=True), range(9)), parameters()
+    )
 
 
 @every_class
@@ -132,7 +139,7 @@ def test_torchs_fast_steps_take_our_state(options):
     ours, theirs = symopt.torch.AdamW(params, **options), torch.optim.AdamW(params, **options)
     train(ours, [1, 2])
     theirs.load_state_dict(through_a_file(ours.state_dict()))
-    close(train(theirs, [3]), train(torch.optim.AdamW(expected), [1, 2, 3]))
+    close(train(theirs, [3]), train(torch.optim.AdamW(expected), [1, 2, 3]), 1)
 
 
 def test_tensor_rates_and_groups_that_change():
@@ -152,7 +159,7 @@ def test_tensor_rates_and_groups_that_change():
             plateau.step(1.0)
         return params
 
-    close(run(symopt.torch), run(torch.optim))
+    close(run(symopt.torch), run(torch.optim), parameters())
 
 
 def test_groups_that_part_ways_build_no_kernel():
@@ -168,7 +175,7 @@ def test_groups_that_part_ways_build_no_kernel():
         assert count_builds() == builds
         return params
 
-    close(run(symopt.torch), run(torch.optim))
+    close(run(symopt.torch), run(torch.optim), 1)
 
 
 def test_closures_and_hooks():
@@ -214,7 +221,9 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
         with pytest.raises(ValueError, match=message):
             optimizer.load_state_dict(state_dict)
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
-    close(train(optimizer, [8]), train(make(torch.optim, "AdamW", parameters()), [7, 8]))
+    close(
+        train(optimizer, [8]), train(make(torch.optim, "AdamW", parameters()), [7, 8]), parameters()
+    )
 
 
 def embeddings():
@@ -244,7 +253,11 @@ def test_sparse_gradients_match_torch_and_state_goes_both_ways(name, options):
         train_embeddings(tables, optimizer, range(2 * turn, 2 * turn + 2))
         saved = through_a_file(optimizer.state_dict())
     theirs = getattr(torch.optim, name)(reference.parameters(), 0.1, **options)
-    close(list(tables.parameters()), train_embeddings(reference, theirs, range(6)))
+    close(
+        list(tables.parameters()),
+        train_embeddings(reference, theirs, range(6)),
+        list(embeddings().parameters()),
+    )
 
 
 @every_class
@@ -259,7 +272,7 @@ def test_every_rule_steps_the_listed_rows_as_torch_would_a_dense_tensor_of_them(
         ours.step()
         theirs.step()
     expected[[1, 4]] = rows
-    close(table.weight, expected)
+    close(table.weight, expected, embeddings()[0].weight)
 
 
 def test_sparse_adam_takes_single_elements_and_refuses_dense_gradients():
@@ -269,7 +282,7 @@ def test_sparse_adam_takes_single_elements_and_refuses_dense_gradients():
         for grad in (torch.eye(3, 2), 1 - torch.eye(3, 2)):
             w.grad = grad.to_sparse()
             optimizer.step()
-    close(w, theirs.param_groups[0]["params"][0])
+    close(w, theirs.param_groups[0]["params"][0], 1)
     w.grad = torch.ones(3, 2)
     with pytest.raises(RuntimeError, match="does not support dense gradients"):
         ours.step()
@@ -339,6 +352,6 @@ def test_lazy_parameters_are_stepped_from_their_first_gradient():
             for layer in layers[:used]:
                 layer(torch.ones(3)).square().sum().backward()
             optimizer.step()
-        return list(layers.parameters()), optimizer.state_dict()["state"]
+        return {"weights": list(layers.parameters()), "state": optimizer.state_dict()["state"]}
 
     close(run(symopt.torch), run(torch.optim))

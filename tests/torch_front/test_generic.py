@@ -10,11 +10,16 @@ from torch import nn
 
 import symopt as so
 import symopt.torch
+from tests.closeness import assert_same_change
 
 
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+
+
+def close(actual, expected):
+    assert_same_change(actual, expected, list(network().parameters()), steps=5)
 
 
 def train(model, optimizer, steps, before=lambda: None, after=lambda: None):
@@ -48,9 +53,9 @@ def test_a_chain_matches_torchs_clipping_scheduler_and_average():
     )
     weights = train(ours, optimizer, range(5), after=ours_next)
     with ema.apply(optimizer):
-        torch.testing.assert_close(weights, list(average.parameters()))
+        close(weights, list(average.parameters()))
         ours.share_memory()
-    torch.testing.assert_close(weights, expected)
+    close(weights, expected)
     assert optimizer.report["grad_norm"] == pytest.approx(norms[-1], rel=1e-5)
     assert not rule.groups
 
@@ -148,7 +153,7 @@ def test_another_device_gives_the_same_result(backends):
         ours.parameters(), so.AdamW(0.1), device=device, target="gpu"
     )
     expected = train(theirs, torch.optim.AdamW(theirs.parameters(), 0.1), range(3))
-    torch.testing.assert_close(train(ours, optimizer, range(3)), expected)
+    close(train(ours, optimizer, range(3)), expected)
 
 
 def test_a_step_with_nothing_to_train():
