@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -20,14 +20,13 @@ from symopt.errors import InputError
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
 from symopt.optimizers.base import Optimizer
+from symopt.runtime.addresses import ArrayLayouts
 from symopt.runtime.checkpoint import PathLike, open_checkpoint, values_of, write_checkpoint
 from symopt.runtime.feeds import is_device_array
 from symopt.runtime.overlap import refuse_shared_memory
 from symopt.runtime.stored import Stored
 
 Key = tuple[str, str]  # of state: the name of its weight, and its key in `BoundStep.state`
-
-_layout = attrgetter("shape", "strides", "dtype", "flags.writeable")
 
 
 class _Contents:
@@ -37,7 +36,7 @@ class _Contents:
         self.arrays, self.names = arrays, list(arrays)
         self._keys = list(params) if isinstance(params, Mapping) else None
         self._on_host = [array for array in arrays.values() if isinstance(array, np.ndarray)]
-        self._layouts = list(map(_layout, self._on_host))
+        self._layouts = ArrayLayouts(self._on_host)
         # NumPy refuses to resize, and so to move, an array to which there is a weak reference.
         owners = (each for array in self._on_host for each in (array, array.base))
         self._pins = [weakref.ref(each) for each in owners if isinstance(each, np.ndarray)]
@@ -47,7 +46,7 @@ class _Contents:
         return (
             (len(params) == len(self.names) if keys is None else list(params) == keys)
             and all(map(is_, params if keys is None else params.values(), self.arrays.values()))
-            and list(map(_layout, self._on_host)) == self._layouts
+            and self._layouts.addresses(self._on_host) == self._layouts.first_addresses
         )
 
     def former_names(self, arrays: dict[str, Any]) -> dict[str, str]:

@@ -30,6 +30,7 @@ from symopt.torch.tensors import HOST, is_distributed, is_wrapper, local
 Masks = Mapping[Tensor, Tensor]
 
 _params_of = itemgetter("params")
+_core_quota = functools.cache(core_quota)
 _BRIEF = 1 << 20  # elements
 
 
@@ -210,7 +211,7 @@ class Binding:
     ) -> dict[str, Any]:
         step, before = self.step, self.state.clock()
         if (threads := torch.get_num_threads()) != self._threads:
-            step.runtime.threads = step.options.threads or min(threads, core_quota() or threads)
+            step.runtime.threads = step.options.threads or min(threads, _core_quota() or threads)
             self._threads = threads
         try:
             outputs = step.executable.run_at(addresses, others)
