@@ -19,7 +19,11 @@ from symopt.runtime.process import available_cores
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default all that fit the device")
+    add(
+        "suites",
+        nargs="*",
+        help=f"of {', '.join(SUITES)}; by default the short ones for the device",
+    )
     add("-k", default="", metavar="PATTERN", help="only rows whose name matches this expression")
     add("--device", default="cpu", help="cpu, gpu or part of a name that `symopt doctor` lists")
     add("--threads", type=int, default=available_cores(), help="cores for every contender")
@@ -63,9 +67,10 @@ def _run(options: argparse.Namespace, folder: Path) -> int:
     runner.prepare(options.device, options.threads)
     machine = runner.describe_machine(options.device, options.threads)
     on_gpu = machine["kind"] == "gpu"
+    usual = [n for n, suite in SUITES.items() if (n == "gpu") == on_gpu and not suite.is_long]
     chosen = [
         (suite, number, row)
-        for suite in options.suites or [name for name in SUITES if (name == "gpu") == on_gpu]
+        for suite in options.suites or usual
         for number, row in enumerate(SUITES[suite].rows)
         if re.search(options.k, f"{suite}/{row.name}", re.IGNORECASE)
     ]

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.iteration import PEAK
 from benchmarks.pages import fill_markers, table
 from benchmarks.results import Results
 from benchmarks.row import LIMIT, SYMOPT, AtMost, Outcome, Row, Target
@@ -48,6 +49,8 @@ def _verdict(target: Target, outcome: Outcome) -> str:
 def _cells(row: Row, outcome: Outcome) -> list[str]:
     metric = "step" if "step" in outcome.values else next(iter(outcome.values), "step")
     shown = {name: quantity(v, metric) for name, v in outcome.values.get(metric, {}).items()}
+    for name, peak in outcome.values.get(PEAK, {}).items() if metric == "step" else ():
+        shown[name] += f" ({peak:.1f} {PEAK})"
     shown |= {name: f"missing ({why})" for name, why in outcome.missing.items()}
     peers = outcome.peers(metric)
     fastest = min(peers, key=peers.__getitem__, default=None)

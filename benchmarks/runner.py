@@ -18,6 +18,7 @@ from benchmarks.timing import reason
 T = TypeVar("T")
 
 _PACKAGES = ("torch", "optax", "jax", "deepspeed", "fbgemm-gpu-cpu", "bitsandbytes")
+_GPT2 = "transformers.models.gpt2.modeling_gpt2"
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "symopt-benchmarks")
 
 
@@ -41,7 +42,7 @@ def prepare(device: str, threads: int) -> None:
 def preload(on_gpu: bool) -> None:
     """Imported once and then forked, which saves seconds a row."""
     # These may look for a GPU, and CUDA does not survive a fork.
-    peers = [] if on_gpu else ["torch._dynamo", "optax", "deepspeed"]
+    peers = [] if on_gpu else ["torch._dynamo", "optax", "deepspeed", _GPT2]
     multiprocessing.set_forkserver_preload(["benchmarks.suites", *peers])
 
 

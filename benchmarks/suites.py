@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import costs
+from benchmarks import costs, iteration
 from benchmarks.dense import dense_row
 from benchmarks.loops import loop_row
 from benchmarks.peers import (
@@ -199,6 +199,7 @@ def _gpu() -> Iterator[Row]:
 class Suite(NamedTuple):
     title: str
     rows: list[Row]
+    is_long: bool = False  # it runs only when it is named
 
 
 SUITES = {
@@ -212,5 +213,7 @@ SUITES = {
     "workers": Suite("Several workers", list(_workers())),
     "costs": Suite("Starting, memory and checkpoints", list(_costs())),
     "rules": Suite("Every rule", list(_rules())),
+    "iteration": Suite("The whole iteration", list(iteration.usual_rows())),
+    "iteration-sweep": Suite("Iterations of every size", list(iteration.sweep_rows()), True),
     "gpu": Suite("On a GPU", list(_gpu())),
 }

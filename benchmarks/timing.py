@@ -51,7 +51,7 @@ def race(contenders: Contenders, setup: Setup, always_lead_in: bool = False) -> 
             if number >= _LEAST_ROUNDS and _has_had_enough(name, samples, spent[name]):
                 continue
             if not setup.on_gpu:
-                _wait_for_idle_threads()
+                wait_for_idle_threads()
             start = time.perf_counter()
             samples[name] += _turn(steps[name], always_lead_in)
             spent[name] += time.perf_counter() - start
@@ -98,7 +98,7 @@ def _has_had_enough(name: str, samples: dict[str, list[dict[str, float]]], spent
     return spent > _SECONDS_A_CONTENDER * (1 if is_far_behind else 3)
 
 
-def _wait_for_idle_threads() -> None:
+def wait_for_idle_threads() -> None:
     """The last contender's workers spin for a while, and would take cores from the next."""
     for _ in range(100):
         used = time.process_time()

@@ -19,6 +19,8 @@ from symopt.torch.dropins import (
     SparseAdam,
 )
 from symopt.torch.generic import Optimizer
+from symopt.torch.in_backward import step_in_backward
+from symopt.torch.lazy.hooks import lazy_gradients
 
 __all__ = [
     "ASGD",
@@ -34,6 +36,8 @@ __all__ = [
     "RMSprop",
     "Rprop",
     "SparseAdam",
+    "lazy_gradients",
+    "step_in_backward",
 ]
 
 if not TYPE_CHECKING:  # so that type checkers still see misspelt names

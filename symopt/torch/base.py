@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +20,7 @@ from symopt.torch.binding import Binding, Masks
 from symopt.torch.coded import unguarded
 from symopt.torch.recipe import Recipe
 from symopt.torch.state import Entry
+from symopt.torch.switching import switched
 from symopt.torch.tensors import is_distributed
 
 NO_MASKS: Masks = {}
@@ -42,6 +44,7 @@ class Compiled(torch.optim.Optimizer):
     _recipe: Recipe
     _binding: Binding | None = None
     _has_hooks = False
+    _finish_step: Callable[[Masks | None], None] | None = None  # under `step_in_backward`
     _pickled: ClassVar[tuple[str, ...]] = ("report",)
 
     def _recipe_for(self, rule: Optimizer, options: Options) -> Recipe:
@@ -90,15 +93,26 @@ class Compiled(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():  # type: ignore[no-untyped-call,unused-ignore]
                 loss = closure()
+        if self._finish_step is not None:
+            self._finish_step(masks)
+            return loss
         if ("found_inf" in vars(self) or self._recipe.first) and not self._read_scaler():
             return loss
         masks = masks or NO_MASKS
-        report = self._bound(masks).run(self.param_groups, self.state, masks)
+        binding = self._bound(masks)
+        report = binding.run(self.param_groups, self.state, masks)
         if report is None:
-            report = self._rebind(masks).run(self.param_groups, self.state, masks)
+            rebind = partial(self._rebind, masks)
+            self._binding = switched(
+                binding, self.param_groups, self.state, self._recipe, masks, rebind
+            )
+            report = self._binding.run(self.param_groups, self.state, masks)
         assert report is not None
         self.report = report
         return loss
+
+    def _before_parts(self) -> None:
+        """What `_bound` does beside binding, for a step that is taken one parameter at a time."""
 
     def _bound(self, masks: Masks = NO_MASKS) -> Binding:
         binding = self._binding

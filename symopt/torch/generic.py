@@ -149,6 +149,11 @@ class Optimizer(Compiled):
     def _saved_entries(self) -> dict[Tensor, Entry]:
         return super()._saved_entries() | entries_with_weights(self._binding, self.state)
 
+    def _before_parts(self) -> None:
+        self._inherit()
+        if self._may_hold_weights:
+            self._may_hold_weights = put_back_weights(self.state, is_last=True)
+
     def _bound(self, masks: Masks = NO_MASKS) -> Binding:
         self._inherit()
         binding = super()._bound(masks)

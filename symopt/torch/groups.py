@@ -103,7 +103,15 @@ class _RuleSettings:
         refuse_named_rules(self._original)
         for rule in reversed(self.originals.values()):
             for group in rule.groups:
-                self.core.groups.add(group)
+                self.core.groups.add(self._own_part(group))
+
+    def _own_part(self, group: Group) -> Group:
+        """`group` without the parameters that other steps take. It shares the settings."""
+        if not (everyone := self._recipe.all_names):
+            return group
+        part, names = copy.copy(group), group.weights
+        vars(part)["weights"] = tuple(n for n in names if n in self.names or n not in everyone)
+        return part
 
     def refresh(self, param_groups: list[ParamGroup]) -> bool:
         now = [group.get(key, _ABSENT) for key in self._keys for group in param_groups]

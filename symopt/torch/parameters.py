@@ -16,6 +16,8 @@ from symopt.graph.ranks import Spread
 from symopt.graph.sparse import SparseRows
 from symopt.graph.tensor import Array
 from symopt.torch.distributed import spread_of
+from symopt.torch.lazy.feeds import lazy_feeds, lazy_form
+from symopt.torch.lazy.gradient import written_out
 from symopt.torch.recipe import ParamGroup, Recipe
 from symopt.torch.tensors import (
     FLOATS,
@@ -71,6 +73,8 @@ class Parameter:
                 raise RuntimeError(
                     "SparseAdam does not support dense gradients, please consider Adam instead"
                 )
+            if not (masked or spec.order) and (lazy := lazy_form(grad)):
+                return lazy
             return spec.dense_form(dtype, masked)
         if masked:
             raise InputError(f"The {self} has both a sparse gradient and a mask: give one of them.")
@@ -81,12 +85,15 @@ class Parameter:
     def feeds(
         self, spec: WeightSpec, order: Order | None, grad: Any, mask: Tensor | None
     ) -> list[Any]:
-        """The gradient as `SparseRows` or a contiguous tensor, then its mask if it has one."""
+        """The gradient as factors, `SparseRows` or a contiguous tensor, and then any mask."""
         what, form = f"The gradient of {self}", spec.form
         require_cpu(grad, what)
         shape = spec.shape[:-1] if grad.is_complex() else spec.shape
         if grad.shape != shape:
             raise InputError(f"{what} has shape {tuple(grad.shape)}, not {shape}.")
+        if form == lazy_form(grad):
+            return lazy_feeds(grad)
+        grad = written_out(grad)
         if form.sparse and grad.is_sparse:
             # torch's documented way to read a sparse tensor without sorting it
             indices, values = grad._indices()[0], grad._values()
@@ -114,7 +121,7 @@ def select(
 
     As in torch, nothing is held against a parameter until it has a gradient.
     """
-    named, configured = _names(groups), recipe.core.groups.names()
+    named, configured = names_of(groups), recipe.core.groups.names()
     needed = {t for t, (name, _) in named.items() if t.grad is not None or name in configured}
     faults: dict[Tensor, InputError] = {}
     usable = []
@@ -188,7 +195,7 @@ def _placeholders(groups: int, recipe: Recipe) -> list[Parameter]:
     ]
 
 
-def _names(groups: list[ParamGroup]) -> Mapping[Tensor, tuple[str, int]]:
+def names_of(groups: list[ParamGroup]) -> Mapping[Tensor, tuple[str, int]]:
     """Each parameter once, with a name of its own and the number of its group."""
     named: dict[Tensor, tuple[str, int]] = {}
     taken: set[str] = set()

@@ -25,6 +25,7 @@ class Recipe:
     momentum_moves_all_rows: bool = False
     first: tuple[Component, ...] = ()  # stages before the rule's own
     partition: Gather | None = None  # reaches the ranks that hold the other parameters
+    all_names: frozenset[str] = frozenset()  # of the parameters, if each has a step of its own
 
     @property
     def stages(self) -> tuple[Component, ...]:

@@ -1,0 +1,1 @@
+"""Gradients of linear layers and embeddings that stay as their factors until the step."""
