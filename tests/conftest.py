@@ -25,8 +25,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device that runs the GPU schedule")
+    parser.addoption(
+        "--gpu", action="store_true", help="run Triton on torch's GPU, not interpreted"
+    )
     parser.addoption("--effort", type=int, default=1, help="multiplies the random and long runs")
     parser.addoption("--update-golden", action="store_true", help="rewrite the golden kernels")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
 
 
 def pytest_collection_finish():

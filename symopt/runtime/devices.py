@@ -32,6 +32,8 @@ def open_device(
         device = Evaluator(target)
     elif choice == "host":
         device = HostDevice(target)
+    elif isinstance(choice, str) and choice.partition(":")[0] == "triton":
+        device = _triton_device(choice, target)
     elif choice == "":
         device = _first_that_works(
             lambda: OpenCLDevice("", target, float64), lambda: HostDevice(target)
@@ -48,6 +50,14 @@ def open_device(
         require_self_check(device, device.fingerprint)
     device.thread_limit = thread_limit
     return device
+
+
+def _triton_device(choice: str, target: Target | str | None) -> Device:
+    try:
+        from symopt.runtime.backends.triton.device import TritonDevice  # which imports torch
+    except ImportError as error:
+        raise DeviceError(f"The device 'triton' needs torch: {error}") from None
+    return TritonDevice(choice, target)
 
 
 def _first_that_works(*openers: Callable[[], Device]) -> Device:

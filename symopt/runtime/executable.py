@@ -47,6 +47,10 @@ class Executable:
         self._set_batch_size(0)
 
     @property
+    def runner(self) -> Runner:
+        return self._runner
+
+    @property
     def program(self) -> Program:
         """The kernels, their source and their cost."""
         return self._runner.program

@@ -16,11 +16,14 @@ from symopt.graph.outer import Outer
 from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
+from symopt.runtime.device_array import AddressedArray
 
 
 def is_device_array(value: object) -> bool:
     module = sys.modules.get("pyopencl.array")
-    return module is not None and isinstance(value, module.Array)
+    return isinstance(value, AddressedArray) or (
+        module is not None and isinstance(value, module.Array)
+    )
 
 
 def is_packed(array: Any) -> bool:
@@ -35,11 +38,13 @@ def _packed_strides(shape: Shape, itemsize: int) -> Shape:
 
 
 def on_host(array: Any) -> Array:
-    """A NumPy array as it is, or a pyopencl array mapped for reading."""
+    """A NumPy array as it is, or the values of a device's array."""
     if isinstance(array, np.ndarray):
         return array
     if not array.size:
         return np.empty(array.shape, array.dtype)
+    if isinstance(array, AddressedArray):
+        return array.get()
     import pyopencl as cl
 
     queue = array.queue or cl.CommandQueue(array.context)
@@ -139,7 +144,7 @@ def _as_numpy(node: Node, value: Any) -> Array:
 
 
 def _device_array_in_order(node: Node, array: Any) -> Array:
-    if not array.flags.f_contiguous:
+    if not array.flags.forc:
         raise InputError(f"{node!r} was given a pyopencl array with gaps; it must be contiguous.")
     return np.asarray(array.get())
 

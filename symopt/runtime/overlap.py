@@ -11,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from symopt.errors import InputError
 from symopt.graph.node import Node
 from symopt.graph.tensor import Array
+from symopt.runtime.device_array import AddressedArray
 from symopt.runtime.feeds import float_arrays
 
 _FEW = 8  # for which a loop is faster than calls to NumPy
@@ -69,6 +70,8 @@ class Spans:
 def _span(array: Any) -> tuple[int, int]:
     if isinstance(array, np.ndarray):
         return byte_bounds(array)
+    if isinstance(array, AddressedArray):
+        return array.byte_bounds()
     buffer, offset = array.base_data, array.offset
     parent = getattr(buffer, "associated_memobject", None)
     if parent is not None:

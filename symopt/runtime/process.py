@@ -1,9 +1,12 @@
-"""What the system says about this process: its cores, its cache folder, and if it was forked."""
+"""What the system says about this process: its cores, its cache folder, its signals and forks."""
 
 import ctypes
 import math
 import os
+import signal
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
@@ -50,3 +53,19 @@ def is_forked() -> bool | None:
         return None
     flags = status.read_bytes().rpartition(b")")[2].split()[6]
     return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+@contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """For launches between which Python runs, where Ctrl-C would leave half a step."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if caught:
+            signal.raise_signal(signal.SIGINT)

@@ -1,11 +1,8 @@
 """Where the time of a real step goes."""
 
-import signal
 import statistics
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +15,7 @@ from symopt.graph.tensor import Array
 from symopt.runtime.backend import Device, Runner
 from symopt.runtime.bandwidth import measure_bandwidth
 from symopt.runtime.feeds import checked_feed, on_host
+from symopt.runtime.process import interrupt_deferred
 
 
 class Timing(NamedTuple):
@@ -67,7 +65,7 @@ def profile(
     bandwidth = device.bandwidth = device.bandwidth or measure_bandwidth(device)
     wholes, parts = [], []
     for _ in range(steps):
-        with _interrupt_deferred(), runner.timed() as launches:
+        with interrupt_deferred(), runner.timed() as launches:
             start = time.perf_counter()
             run(values)
             device.wait()
@@ -90,22 +88,6 @@ def profile(
 def _different_rows(fed: Any) -> int:
     indices = fed.indices if isinstance(fed, SparseRows) else fed
     return 0 if indices is None else len(np.unique(on_host(indices)))
-
-
-@contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Python runs between timed launches, where Ctrl-C would leave half a step."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught: list[int] = []
-    previous = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if caught:
-            signal.raise_signal(signal.SIGINT)
 
 
 def resident(device: Device, array: Array) -> Any:

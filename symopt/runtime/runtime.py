@@ -32,9 +32,9 @@ _runtimes: set["weakref.ref[Runtime]"] = set()
 class Runtime:
     """Holds the variables of `graph`; the steps that it compiles share them.
 
-    `device` is "host", "cpu", "gpu", "numpy", part of a name that `symopt doctor` lists, or a
-    pyopencl queue. By default it is what SYMOPT_DEVICE says, or else the best OpenCL device that
-    works, or else "host".
+    `device` is "host", "cpu", "gpu", "triton", "numpy", part of a name that `symopt doctor`
+    lists, or a pyopencl queue. By default it is what SYMOPT_DEVICE says, or else the best OpenCL
+    device that works, or else "host".
     `threads` limits the cores of a CPU device. `target` overrides how kernels are written.
     """
 

@@ -11,6 +11,7 @@ from symopt.graph.coding import stored_bytes, stored_shape
 from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, INT64, DType, Node, Tier
 from symopt.graph.tensor import Array, weight_of
+from symopt.runtime.device_array import AddressedArray, AddressedMemory
 from symopt.runtime.feeds import is_device_array, on_host
 from symopt.runtime.memory import Block, Memory, view
 
@@ -38,14 +39,16 @@ class Store:
 
     def ensure(self, variables: Iterable[Node]) -> None:
         missing = [v for v in variables if v not in self.blocks and v not in self.slots]
-        for dtype, known in self.scalars.items():
+        for dtype, known in (
+            () if isinstance(self.memory, AddressedMemory) else self.scalars.items()
+        ):
             added = [v for v in missing if v.tier is Tier.HOST and v.dtype == dtype]
             if added:
                 self.scalars[dtype] = np.concatenate([known, np.zeros(len(added), dtype)])
             for slot, variable in enumerate(added, len(known)):
                 self.slots[variable] = slot
                 self.graph.write_initial(variable, self.view(variable))
-        tensors = [variable for variable in missing if variable.tier is not Tier.HOST]
+        tensors = [variable for variable in missing if variable not in self.slots]
         for variable, block in zip(tensors, self.allocate(tensors), strict=True):
             self._initialize(variable, block)
             self.blocks[variable] = block
@@ -115,7 +118,7 @@ class Store:
 
     def read(self, variable: Node) -> Array:
         self.ensure([variable])
-        if variable.tier is Tier.HOST:
+        if variable in self.slots:
             return self.view(variable).copy()
         array = np.empty(stored_shape(variable), variable.tensor.storage)
         self._wait_for_owner(variable)
@@ -135,7 +138,7 @@ class Store:
     def write(self, variable: Node, array: Array) -> None:
         self.ensure([variable])
         self._wait_for_owner(variable)
-        if variable.tier is Tier.HOST:
+        if variable in self.slots:
             self.view(variable)[...] = array
         elif variable in self.staged:
             copy_into(self.staged[variable], self._in_memory_order(variable, array))
@@ -143,10 +146,18 @@ class Store:
             self.memory.upload(self.blocks[variable], self._in_memory_order(variable, array))
 
     def stage_in(self, variable: Node) -> None:
-        self.memory.upload(self.blocks[variable], on_host(self.staged[variable]))
+        source, block = self.staged[variable], self.blocks[variable]
+        if isinstance(source, AddressedArray) and isinstance(self.memory, AddressedMemory):
+            self.memory.array_at(block, source.shape, source.dtype).set(source)
+        else:
+            self.memory.upload(block, on_host(source))
 
     def stage_out(self, variable: Node) -> None:
         target = self.staged[variable]
+        if isinstance(target, AddressedArray) and isinstance(self.memory, AddressedMemory):
+            return target.set(
+                self.memory.array_at(self.blocks[variable], target.shape, target.dtype)
+            )
         array = target if isinstance(target, np.ndarray) else np.empty(target.shape, target.dtype)
         self.memory.download(self.blocks[variable], array)
         if array is not target:

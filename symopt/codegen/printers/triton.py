@@ -20,7 +20,7 @@ import triton.language as tl
 from triton.language.extra import libdevice'''
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "//", "remainder": "%"}
-_INFIX |= {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!=", "fmod": "%"}
+_INFIX |= {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
 _INFIX |= {"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"}
 
 # Operations that are not here are libdevice's. Triton's own division and root are approximate.
@@ -76,13 +76,11 @@ class _Printer:
             lines = [
                 '@triton.jit(do_not_specialize=["last"])',
                 *_indented(
-                    f"def {function.name}(tensors, scalars, last)",
+                    f"def {function.name}(tensors, scalars, last, status)",
                     ["first = tl.full([], 0, tl.int32)", *body],
                 ),
             ]
-            return "\n".join(
-                [*lines, "", "", f"{function.name}.num_warps = {function.threads // 32}"]
-            )
+            return "\n".join([*lines, "", "", f"{function.name}.threads = {function.threads}"])
         names = (x.name if isinstance(x, Buffer) else str(x.attr) for x in function.parameters)
         body.append(f"return {self._value(function.result)}")
         return "\n".join(
@@ -134,6 +132,7 @@ class _Printer:
     ) -> tuple[str, str, int]:
         """The pointers, the argument that masks them, and what they vary along."""
         address, axes = f"{access.buffer.name} + {self._value(index)}", index.axes
+        axes |= access.buffer.axes
         if count is not None:
             address = f"tl.multiple_of({address}, 16)" if access.aligned else address
             address, axes = f"{address} + {self._value(LANE)}", axes | LANES
@@ -142,7 +141,7 @@ class _Printer:
             return address, "", axes
         if self._shape(axes | predicate.axes) != self._shape(axes):
             address = f"tl.broadcast_to({address}, {self._shape(axes | predicate.axes)})"
-        return address, f", mask={self._value(predicate)}", axes | predicate.axes
+        return address, f", mask={self._beside(predicate, axes)}", axes | predicate.axes
 
     def _value(self, value: Value) -> str:
         args, dtype, attr = value.args, value.dtype, value.attr
@@ -186,12 +185,15 @@ class _Printer:
             return form.format(*map(self._value, args), type=_type(dtype))
         if value.op not in _INFIX:
             return f"libdevice.{value.op}({', '.join(map(self._value, args))})"
-        return f"({self._value(args[0])} {_INFIX[value.op]} {self._beside_a_tensor(args[1])})"
+        a, b = (self._beside(x, value.axes) for x in args)
+        if args[1].op == "const" and args[1].dtype not in (BOOL, FLOAT64):
+            b = _number(args[1].attr, args[1].dtype)  # which takes the type of the other side
+        return f"({a} {_INFIX[value.op]} {b})"
 
-    def _beside_a_tensor(self, value: Value) -> str:
-        """There a plain number takes the tensor's type."""
-        if value.op == "const" and value.dtype not in (BOOL, FLOAT64):
-            return _number(value.attr, value.dtype)
+    def _beside(self, value: Value, axes: int) -> str:
+        """The interpreter spreads a scalar test over a block in the type of what was compared."""
+        if value.dtype == BOOL and self._shape(axes) and not self._shape(value.axes):
+            return f"tl.where({self._value(value)}, True, False)"
         return self._value(value)
 
     def _across(self, x: Value, op: str, axes: int) -> str:

@@ -70,13 +70,18 @@ def for_work_groups(kernel: Function, target: Target) -> Function:
     return replace(kernel, body=body, lanes=lanes, threads=size)
 
 
-def is_aligned(code: Code, tensor: Value, by_rows: bool, lanes: int) -> Value:
-    """Whether every block starts at a multiple of `lanes` elements, as wide accesses require."""
-    bits = ir.column("width", tensor) & (lanes - 1) if by_rows else ZERO
-    for buffer in block_accesses(code):
-        bits = bits | (
-            ir.column(buffer.name, tensor) & (max(lanes * buffer.dtype.itemsize, 16) - 1)
-        )
+def is_aligned(code: Code, tensor: Value, by_rows: bool, wide: int) -> Value:
+    """Whether every block starts at a multiple of 16 bytes, or of `wide` elements if that is more.
+
+    With one element, rows must be multiples of 16 bytes too; otherwise of `wide` elements.
+    """
+    buffers = block_accesses(code)
+    least = min((buffer.dtype.itemsize for buffer in buffers), default=16)
+    bits = (
+        ir.column("width", tensor) & ((wide if wide > 1 else 16 // least) - 1) if by_rows else ZERO
+    )
+    for buffer in buffers:
+        bits = bits | ir.column(buffer.name, tensor) & (max(wide * buffer.dtype.itemsize, 16) - 1)
     return ir.equal(bits, 0)
 
 

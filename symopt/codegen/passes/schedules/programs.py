@@ -23,13 +23,19 @@ from symopt.codegen.ir.statements import (
     map_values,
     replace_each,
 )
-from symopt.codegen.ir.values import GROUPS, LANE, LANE_COUNT, LANES, ROWS, ZERO, Value
+from symopt.codegen.ir.values import GROUPS, LANE, LANE_COUNT, LANES, ROWS, ZERO, Buffer, Value
 from symopt.codegen.passes.schedules import searches, sweeps, tiles
 from symopt.codegen.passes.schedules.gpu import is_aligned
 from symopt.codegen.passes.schedules.searches import FIRST, TASK, first_chunk
 from symopt.codegen.target import Target
 from symopt.graph.codecs import GROUP
 from symopt.graph.node import BOOL, INT32, INT64
+
+# While either of its first two words is set, kernels do nothing: the caller's flag to skip a step,
+# and the number of a refusal. Each refusal has a word after them, for the value that caused it.
+STATUS = Buffer("status", INT64)
+SKIP, REFUSAL = 0, 1
+IS_TAKEN = ir.equal(ir.load(STATUS, ZERO + SKIP) | ir.load(STATUS, ZERO + REFUSAL), 0)
 
 _ROW_LANES, _ROW_THREADS = 128, 32
 _ALIGNED = ir.variable("aligned", BOOL)
@@ -42,7 +48,7 @@ def for_block_programs(kernel: Function, target: Target) -> Function:
     loop, tile = next(find(code, RowLoop), None), next(find(code, Tile), None)
     code = replace_each(code, Sweep, _with_lane_groups)
     if tile is None:
-        aligned = Let(_ALIGNED, is_aligned(code, chunks.tensor, loop is not None, GROUP))
+        aligned = Let(_ALIGNED, is_aligned(code, chunks.tensor, loop is not None, 1))
         code = [aligned, *replace_each(code, RowLoop, _row_by_row)]
         code = replace_each(
             code, Sweep, lambda s: sweeps.in_blocks(s, s.begin, LANE_COUNT, _ALIGNED)
@@ -59,7 +65,7 @@ def for_block_programs(kernel: Function, target: Target) -> Function:
     body = [
         Let(TASK, first_chunk(FIRST) + Value("worker", (), INT64)),
         *searches.find_tensor(chunks, TASK),
-        *searches.one_chunk(chunks, TASK),
+        If(IS_TAKEN, searches.one_chunk(chunks, TASK)),
     ]
     return replace(kernel, body=body, rows=shape[0], lanes=shape[1], threads=shape[2])
 

@@ -1,0 +1,1 @@
+"""Generated Triton on torch's tensors. torch is imported with it, and Triton when it opens."""

@@ -1,0 +1,40 @@
+"""The kernels build for real GPUs, which shows what the interpreter cannot."""
+
+SCRIPT = """
+import re, sys
+import symopt as so
+from tests.codegen.examples import EXAMPLES, optimized
+from tests.gpu.compile_offline import GPUS, assembly
+from tests.optimizers.table import TABLE
+
+def built(step, gpu):
+    return assembly(so.lower(*step, target="triton"), gpu)
+"""
+
+
+def test_adamw_moves_16_bytes_at_once_and_rounds_exactly(triton, python):
+    script = """
+for gpu in GPUS:
+    text = built(EXAMPLES["adamw"](), gpu)["update_0"]
+    if gpu.startswith("sm"):
+        assert text.count("ld.global.v4") == 4 and text.count("st.global.v4") == 3
+        assert "div.rn.f32" in text and "sqrt.rn.f32" in text
+        assert not re.search(r"\\.approx|div\\.full|fma\\.|\\.ftz|\\.local", text)
+    else:
+        assert text.count("buffer_load_dwordx4") == 4 and text.count("buffer_store_dwordx4") == 3
+        assert "v_div_fixup_f32" in text and "ScratchSize: 0" in text
+built(EXAMPLES["sequential_sparse"](), "sm_90")
+"""
+    python(SCRIPT + script, TRITON_INTERPRET=None)
+
+
+def test_every_kind_of_kernel_and_every_rule_builds(triton, thorough, python):
+    thorough()
+    for gpu in ("sm_80", "sm_90", "gfx942"):
+        python(
+            SCRIPT + "for make in EXAMPLES.values(): built(make(), sys.argv[1])",
+            *[gpu],
+            TRITON_INTERPRET=None,
+        )
+    script = "for case in TABLE.values(): built(optimized(case.make(), [(9, 5)]), 'sm_90')"
+    python(SCRIPT + script, TRITON_INTERPRET=None)

@@ -1,0 +1,96 @@
+"""Each kind of kernel, through the Triton back end, against the evaluator."""
+
+import numpy as np
+import pytest
+import sympy
+
+import symopt as so
+from symopt.runtime.devices import open_device
+from symopt.runtime.selfcheck import self_check
+from tests.codegen import test_kernels as shared
+from tests.codegen.examples import EXAMPLES, optimized
+from tests.random_graphs import SMALL_SHAPES, RandomGraph
+from tests.reference import assert_matches_evaluator, random_feeds, state_of
+
+FULL_SIZE = {"target": "triton"}
+# What the other back ends must pass. The interpreter takes seconds for the later ones.
+SHARED = {
+    "test_every_operation_treats_special_values_as_numpy_does": [["float32"], ["float64"]],
+    "test_a_run_time_exponent_takes_every_shortcut": [[]],
+    "test_absent_inputs_skip_their_updates_and_outputs": [[]],
+    "test_one_norm_spans_two_dtypes_and_shares_a_term": [[]],
+}
+SHARED_WITH_EFFORT = {
+    "test_broadcasting": [[]],
+    "test_masks_and_flags_gate_updates": [[]],
+    "test_reductions_over_other_trailing_axes_and_of_reductions": [[]],
+    "test_row_reductions_stay_inside_their_pass": [[]],
+    "test_every_read_sees_the_value_from_before_the_step": [[]],
+    "test_sizes_around_every_boundary": [["float32"], ["float64"]],
+}
+QUICK_EXAMPLES = {"adamw", "clipped_momentum", "products"}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_each_kind_of_kernel(triton, thorough, name):
+    if name not in QUICK_EXAMPLES:
+        thorough()
+    graph, updates, outputs = EXAMPLES[name]()
+    is_dynamic = any(n.tensor.duplicates or n.tensor.is_outer for n in graph.inputs.values())
+    size = {} if is_dynamic or name == "trained" else FULL_SIZE
+    assert_matches_evaluator(graph, updates, outputs, steps=1, **triton, **size)
+
+
+@pytest.mark.parametrize("name", SHARED | SHARED_WITH_EFFORT)
+def test_what_every_back_end_must_pass(triton, thorough, name):
+    if name not in SHARED:
+        thorough()
+    for arguments in (SHARED | SHARED_WITH_EFFORT)[name]:
+        getattr(shared, name)(triton | FULL_SIZE, *arguments)
+
+
+def test_the_self_check_passes(triton, thorough):
+    thorough()
+    assert self_check(open_device("triton", None, None)) is None
+
+
+def test_random_graphs(triton, thorough, effort):
+    thorough()
+    for seed in range(4 * effort):
+        case = RandomGraph(seed, 5, SMALL_SHAPES)
+        assert_matches_evaluator(*case.step, feeds=case.feeds(2), **triton)
+
+
+@pytest.mark.parametrize("lr", [so.CosineDecay(0.1, 5), lambda step: 0.1 / (1 + step)])
+def test_counts_schedules_and_skips_follow_the_evaluator(triton, lr):
+    optimizer = so.chain(so.SkipNonFinite(), so.NAdam(lr))
+    graph, updates, _ = optimized(optimizer, [(3,), (2,)])
+    feeds = [random_feeds(graph, np.random.default_rng(seed)) for seed in range(3)]
+    first, second = graph.inputs.values()
+    feeds[0][first], feeds[1][second][0] = None, np.inf
+    assert_matches_evaluator(graph, updates, [graph.exposed("skipped")], feeds=feeds, **triton)
+
+
+def test_a_schedule_that_leaves_its_range_is_refused_by_the_device(triton):
+    optimizer = so.SGD(0.75 - sympy.Symbol("step"))
+    graph, updates, _ = optimized(optimizer, [(3,)])
+    runtime, feeds = so.Runtime(graph, **triton), random_feeds(graph, np.random.default_rng(0))
+    step = runtime.compile(updates)
+    step.execute(feeds)
+    before = state_of(runtime)
+    with pytest.raises(so.SettingError, match=r"scheduled .*lr.* -0\.25"):
+        step.execute(feeds)
+    assert state_of(runtime) == before
+
+
+@pytest.mark.parametrize("index", [-1, 5])
+def test_an_index_out_of_range_is_refused_by_the_device(triton, index):
+    graph, updates, _ = optimized(so.Adam(0.1), [(5, 2)], sparse={})
+    runtime, (grad,) = so.Runtime(graph, **triton), graph.inputs.values()
+    step, before, resident = runtime.compile(updates), state_of(runtime), runtime.device.resident
+    values = resident(np.ones((2, 2), np.float32))
+    with pytest.raises(so.InputError, match=f"Index {index} is outside the 5 rows"):
+        step.execute({grad: so.SparseRows(resident(np.array([1, index])), values)})
+    assert state_of(runtime) == before
+    step.execute({grad: so.SparseRows(resident(np.array([1, 4])), values)})
+    assert state_of(runtime) != before
