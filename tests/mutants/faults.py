@@ -38,6 +38,7 @@ CODECS = (
     *selected("codegen/test_narrow", "test_rounding or cpu and (every_code or stall)"),
 )
 GRAPHS = selected("codegen/test_random_graphs", "on_the_host")
+EIGHT_BIT = selected("codegen/test_narrow", "bits_of and cpu and float32")
 CPU = selected("codegen/test_kernels", "cpu")
 GPU = selected("codegen/test_kernels", "gpu")
 
@@ -107,6 +108,8 @@ FAULTS = [
         "kernel: a tail of one is dropped": ("If(at < end, rest)", "If(at + 1 < end, rest)"),
         "kernel: a sum of repeats ends early": ("each.run.last, ONE", "each.run.last - 1, ONE"),
         "kernel: two lanes are left unreduced": ("halving) > 1", "halving) > 2"),
+    }),
+    *within("codegen/passes/schedules/sweeps.py", EIGHT_BIT, {
         "kernel: a group's maximum misses blocks": ("range(_HALVINGS)", "range(1)"),
     }),
     *within("codegen/printers/host_helpers.py", GRAPHS, {
