@@ -24,9 +24,18 @@ class Program(LoweredStep):
             explanation.show()
         return explanation
 
-    def export(self, folder: str | PathLike[str], *, check_steps: int = 3) -> Path:
-        """Write the kernels, a manifest and a C library. `make check` there runs `check_steps`."""
-        return export(self, folder, check_steps)
+    def export(
+        self,
+        folder: str | PathLike[str],
+        *,
+        check_steps: int = 3,
+        target: Target | str | None = None,
+    ) -> Path:
+        """Write the kernels, a manifest and a C library. `make check` there runs `check_steps`.
+
+        The kernels are written for `target`, or else for the program's own.
+        """
+        return export(self, folder, check_steps, target)
 
 
 def lower(

@@ -10,6 +10,7 @@ from symopt.cli.step import add_command, build_step
 _EXAMPLES = """\
   symopt export AdamW lr=3e-4 --shape w=768x768 --shape b=768 --output adamw
   symopt export recipe.toml --model model.safetensors --target gpu --output step
+  symopt export Lion --shape w=4096 --target host --output plain_c
   make -C step check"""
 
 
@@ -18,7 +19,7 @@ def register(commands: Any) -> None:
         commands,
         "export",
         "write a step's kernels with a C library that runs them",
-        "Write OpenCL C, a JSON manifest and a C99 library with an example and a Makefile.\n"
+        "Write the kernels, a JSON manifest and a C99 library with an example and a Makefile.\n"
         "It needs no driver, and replaces only files that are as an earlier export left them.",
         _EXAMPLES,
     )

@@ -68,8 +68,8 @@ def add_command(commands: Any, name: str, summary: str, description: str, exampl
     parser.add_argument(
         "--target",
         type=str.lower,
-        choices=("cpu", "gpu"),
-        help="the schedule that kernels are written for (default: cpu)",
+        choices=("cpu", "gpu", "host"),
+        help="OpenCL for a cpu or a gpu, or plain C for the host (default: cpu)",
     )
     return parser
 

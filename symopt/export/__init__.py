@@ -11,12 +11,13 @@ from pathlib import Path
 
 from symopt.codegen.printers.text import comment
 from symopt.codegen.program import LoweredStep
+from symopt.codegen.target import Target, as_target
 from symopt.errors import ExportError
 from symopt.export.folder import write_folder
+from symopt.export.layout import Layout, initial
 from symopt.export.manifest import manifest
-from symopt.export.plan import Plan
 from symopt.export.recording import recording, refuse_too_large
-from symopt.export.refusals import refuse_python
+from symopt.export.refusals import refuse_unexportable
 from symopt.export.tables import program_text
 from symopt.graph.tensor import as_bytes
 from symopt.symbolic.equations import Equations
@@ -26,7 +27,12 @@ _MOST_CHECK_STEPS = 1000
 _MOST_SLOTS = 250
 
 
-def export(program: LoweredStep, folder: str | os.PathLike[str], check_steps: int) -> Path:
+def export(
+    program: LoweredStep,
+    folder: str | os.PathLike[str],
+    check_steps: int,
+    target: Target | str | None,
+) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise ExportError(f"An export needs the path of a folder, not {folder!r}.")
     if not isinstance(check_steps, numbers.Integral) or not 0 <= check_steps <= _MOST_CHECK_STEPS:
@@ -35,56 +41,80 @@ def export(program: LoweredStep, folder: str | os.PathLike[str], check_steps: in
             f"not {check_steps!r}."
         )
     program.step.graph.check_assumptions()
-    refuse_python(program.step.nodes)
-    slots = min(program.target.buffer_slots, _MOST_SLOTS)
-    portable = replace(
-        program.target, addressing="buffers", buffer_slots=slots, largest_buffer=None
-    )
-    plan = Plan(program if portable == program.target else LoweredStep(program.step, portable))
+    refuse_unexportable(program.step)
+    portable = _portable(as_target(target or program.target))
+    layout = Layout(program if portable == program.target else LoweredStep(program.step, portable))
     if check_steps:
-        refuse_too_large(plan)
+        refuse_too_large(layout)
 
-    fingerprint = _fingerprint(plan)
-    library = resources.files(__name__) / "library"
-    names = sorted(file.name for file in library.iterdir() if file.is_file())
-    files: dict[str, Iterable[bytes]] = {name: [(library / name).read_bytes()] for name in names}
+    fingerprint = _fingerprint(layout)
+    texts = _library(layout.is_host)
+    kernels = "symopt_kernels.inc" if layout.is_host else "kernels.cl"
+    texts[kernels] = _header(layout) + layout.program.source
+    files: dict[str, Iterable[bytes]] = {name: [text.encode()] for name, text in texts.items()}
     files |= {
-        "kernels.cl": [(_header(plan) + plan.program.source).encode()],
-        "symopt_program.c": [program_text(plan, fingerprint).encode()],
-        "initial.bin": _initial(plan, fingerprint),
-        "check.bin": recording(plan, int(check_steps)),
+        "symopt_program.c": [program_text(layout, fingerprint).encode()],
+        "initial.bin": _initial(layout, fingerprint),
+        "check.bin": recording(layout, int(check_steps)),
     }
-    write_folder(Path(folder), files, manifest(plan, len(fingerprint)))
+    write_folder(Path(folder), files, manifest(layout, len(fingerprint)))
     return Path(folder)
 
 
-def _fingerprint(plan: Plan) -> str:
+def _portable(target: Target) -> Target:
+    if target.kind == "triton":
+        raise ExportError(
+            "Triton kernels need Python, so they cannot be exported. Pass target='gpu' to "
+            "export OpenCL for a GPU."
+        )
+    slots = min(target.buffer_slots, _MOST_SLOTS)
+    return replace(target, addressing="buffers", buffer_slots=slots, largest_buffer=None)
+
+
+def _library(is_host: bool) -> dict[str, str]:
+    """The files that are the same for every step. The launcher is that of the host back end."""
+    package, other = resources.files("symopt"), "symopt_opencl.c" if is_host else "symopt_host.c"
+    files = (file for file in (package / "export/library").iterdir() if file.is_file())
+    texts = {file.name: file.read_text("utf-8") for file in files if file.name != other}
+    for name in ("symopt.h", "Makefile"):
+        texts[name] = re.sub(r"(SYMOPT_HOST (:= )?)0", rf"\g<1>{int(is_host)}", texts[name])
+    for ours, theirs in (
+        ("symopt_launcher.h", "launcher.h"),
+        ("symopt_launcher.inc", "launcher.c"),
+    ):
+        text = (package / "runtime/backends/host" / theirs).read_text("utf-8")
+        texts[ours] = text.replace('"launcher.h"', '"symopt_launcher.h"')
+    return dict(sorted(texts.items()))
+
+
+def _fingerprint(layout: Layout) -> str:
     """Of what initial.bin holds, so that the library refuses that of another model."""
-    layout = [(entry.name, entry.dtype.name, entry.node.shape) for entry in plan.from_file]
-    return f"symopt initial values {hashlib.sha256(ascii(layout).encode()).hexdigest()[:42]}"
+    held = [(entry.name, entry.dtype.name, entry.node.shape) for entry in layout.from_file]
+    return f"symopt initial values {hashlib.sha256(ascii(held).encode()).hexdigest()[:42]}"
 
 
-def _initial(plan: Plan, fingerprint: str) -> Iterator[bytes]:
+def _initial(layout: Layout, fingerprint: str) -> Iterator[bytes]:
     yield fingerprint.encode()
-    for entry in plan.from_file:
-        yield as_bytes(plan.initial(entry.node)).tobytes()
+    for entry in layout.from_file:
+        yield as_bytes(initial(entry.node)).tobytes()
 
 
-def _header(plan: Plan) -> str:
+def _header(layout: Layout) -> str:
     """Names that are more than a word give way to their positions in the manifest."""
-    step = plan.program.step
+    step = layout.program.step
     text = Equations(step.assignments.values(), step.outputs).text
-    for kind, entries in (("variable", plan.variables), ("input", plan.inputs)):
+    for kind, entries in (("variable", layout.variables), ("input", layout.inputs)):
         for position, entry in enumerate(entries):
             if not re.fullmatch(r"[A-Za-z0-9_./]+", entry.node.name):
                 shown = re.escape(symbol(entry.node.name).text)
                 text = re.sub(rf"(?<![\w.]){shown}(?![\w.])", f"{kind}_{position}", text)
+    use = "includes" if layout.is_host else "holds a copy of"
     return comment(
         [
             "One step computes this. A prime marks a new value.",
             "",
             *text.splitlines(),
             "",
-            "symopt_program.c holds a copy of the source below, which is what the library builds.",
+            f"symopt_program.c {use} the source below, which is what the library builds.",
         ]
     )

@@ -16,13 +16,14 @@ MANIFEST = "manifest.json"
 def write_folder(
     folder: Path, files: Mapping[str, Iterable[bytes]], manifest: dict[str, Any]
 ) -> None:
-    """A file is replaced only if the manifest there shows it to be as an export left it."""
+    """A file is replaced or removed only if the manifest there shows that an export left it so."""
     if folder.exists() and not folder.is_dir():
         raise ExportError(f"Cannot export to {str(folder)!r}: it is not a folder.")
     own = _own_files(folder / MANIFEST)
+    stale = [name for name in own if name not in (*files, MANIFEST) and Path(name).name == name]
     strange = [
         name
-        for name in (*files, MANIFEST)
+        for name in (*files, *stale, MANIFEST)
         if os.path.lexists(folder / name) and _digest_of(folder / name) != own.get(name, "")
     ]
     # After an export that was cut short, some files are new and the manifest is old.
@@ -32,9 +33,11 @@ def write_folder(
     def write(drafts: Path) -> None:
         digests = {name: _write(drafts / name, parts) for name, parts in files.items()}
         for name in strange:
-            if _digest_of(folder / name) != digests[name]:
+            if _digest_of(folder / name) != digests.get(name, ""):
                 raise _refusal(folder, name)
         _write(drafts / MANIFEST, [_sealed(manifest | {"files": digests})])
+        for name in stale:  # which would be compiled with the new files
+            (folder / name).unlink(missing_ok=True)
         for name in (*files, MANIFEST):
             (drafts / name).replace(folder / name)
 

@@ -21,14 +21,11 @@ class Hyperparameter:
     range: str
     excluded: tuple[float, ...]  # numbers that would need other kernels
     fixed: str | None  # why it cannot be set at all
+    flush_floor: float | None = None  # below which subnormals must be kept
 
     @property
     def bounds(self) -> tuple[float, float]:
-        return closed_bounds(Interval(self.range))
-
-
-def closed_bounds(interval: Interval) -> tuple[float, float]:
-    return interval.least, interval.most
+        return (interval := Interval(self.range)).least, interval.most
 
 
 def hyperparameters(step: Step) -> list[Hyperparameter]:
@@ -44,7 +41,11 @@ def hyperparameters(step: Step) -> list[Hyperparameter]:
         for cell in assumed | read
     ]
     names = exported_names(each.name for each in found)
-    return [replace(each, name=name) for each, name in zip(found, names, strict=True)]
+    floors = step.flush_floors or {}
+    return [
+        replace(each, name=name, flush_floor=floors.get(each.cell))
+        for each, name in zip(found, names, strict=True)
+    ]
 
 
 def _ranges(graph: Graph) -> Iterator[tuple[Cell, str]]:

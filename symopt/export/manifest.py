@@ -5,8 +5,9 @@ import math
 from typing import Any
 
 from symopt.codegen.passes.kernel import Kernel
+from symopt.codegen.plan import Launch
 from symopt.codegen.target import BUILD_OPTIONS, SLOT_SHIFT
-from symopt.export.plan import FORMAT, Entry, Plan
+from symopt.export.layout import FORMAT, Entry, Layout, initial
 from symopt.graph.coding import EIGHT_BIT, EIGHT_BIT_VERSION
 from symopt.graph.lengths import is_batched, monomial
 from symopt.graph.node import DType
@@ -16,19 +17,19 @@ def dtype_name(dtype: DType) -> str:
     return "8bit" if dtype == EIGHT_BIT else dtype.name
 
 
-def manifest(plan: Plan, header_bytes: int) -> dict[str, Any]:
+def manifest(layout: Layout, header_bytes: int) -> dict[str, Any]:
     """`header_bytes` come before the first value in initial.bin."""
-    program, offsets = plan.program, {}
-    for entry in plan.from_file:
+    program, offsets = layout.program, {}
+    for entry in layout.from_file:
         offsets[entry.node], header_bytes = header_bytes, header_bytes + entry.bytes
     return {
         "format": "symopt-export",
         "version": FORMAT,
         "target": dataclasses.asdict(program.target) | {"slot_shift": SLOT_SHIFT},
-        "build_options": BUILD_OPTIONS,
-        "variables": [_variable(plan, e, offsets.get(e.node)) for e in plan.variables],
-        "inputs": list(map(_input, plan.inputs)),
-        "outputs": [_tensor(entry) | {"needs": entry.needs} for entry in plan.outputs],
+        "build_options": _build_options(layout),
+        "variables": [_variable(layout, e, offsets.get(e.node)) for e in layout.variables],
+        "inputs": list(map(_input, layout.inputs)),
+        "outputs": [_tensor(entry) | {"needs": entry.needs} for entry in layout.outputs],
         "hyperparameters": [
             {
                 "name": each.name,
@@ -36,14 +37,24 @@ def manifest(plan: Plan, header_bytes: int) -> dict[str, Any]:
                 "range": each.range,
                 "excluded": each.excluded,
                 "fixed": each.fixed,
+                "flush_floor": each.flush_floor,
             }
-            for each in plan.hypers
+            for each in layout.hypers
         ],
-        "buffers": {"tables": plan.layout.values_at, "arenas": plan.arenas},
-        "regions": [_region(plan, region.kind, number) for region, number in plan.regions.items()],
-        "launches": [_launch(plan, kernel) for kernel in program.kernels],
+        "buffers": {"tables": layout.plan.values_at, "arenas": layout.arenas},
+        "regions": [
+            _region(layout, region.kind, number) for region, number in layout.regions.items()
+        ],
+        "launches": list(map(_launch, program.kernels, layout.plan.launches)),
         "cost": dataclasses.asdict(program.cost),
     }
+
+
+def _build_options(layout: Layout) -> str:
+    """For the hyperparameters as they were exported."""
+    if layout.is_host:
+        return "-ffp-contract=off -fno-math-errno -fno-strict-aliasing"
+    return BUILD_OPTIONS if layout.program.step.may_flush_subnormals() else "-w"
 
 
 def _number(value: Any) -> Any:
@@ -66,12 +77,12 @@ def _tensor(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _variable(plan: Plan, entry: Entry, offset: int | None) -> dict[str, Any]:
+def _variable(layout: Layout, entry: Entry, offset: int | None) -> dict[str, Any]:
     tensor = entry.node.tensor
-    fill = tensor.fill if entry.value is None else plan.values[entry.value].item()
+    fill = tensor.fill if entry.value_at is None else initial(entry.node).item()
     described = _tensor(entry) | {
         "role": tensor.role,
-        "updated": entry.node in plan.program.step.assignments,
+        "updated": entry.node in layout.program.step.assignments,
         "initial": {"fill": _number(fill)} if offset is None else {"file_offset": offset},
     }
     if entry.dtype == EIGHT_BIT:
@@ -87,28 +98,30 @@ def _input(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _region(plan: Plan, kind: str, number: int) -> dict[str, Any]:
-    if number in plan.homes:
-        arena, offset, size = plan.homes[number]
+def _region(layout: Layout, kind: str, number: int) -> dict[str, Any]:
+    if number in layout.homes:
+        arena, offset, size = layout.homes[number]
         return {"kind": kind, "arena": arena, "offset": offset, "bytes": size}
-    if number in plan.batched_regions:
-        return {"kind": kind, "bytes": _length(plan.batched_regions[number])}
+    if number in layout.batched_regions:
+        return {"kind": kind, "bytes": _length(layout.batched_regions[number])}
     return {"kind": kind}
 
 
-def _launch(plan: Plan, kernel: Kernel) -> dict[str, Any]:
-    layout, number, row = plan.layout, kernel.number, kernel.scalars_dtype
-    table = kernel.table().tolist()
-    for cells, operands in zip(table, plan.operands[number], strict=False):
-        cells[: len(operands)] = [{"region": region, "offset": at} for region, at in operands]
+def _launch(kernel: Kernel, launch: Launch) -> dict[str, Any]:
+    table, row = kernel.table().tolist(), kernel.scalars_dtype
+    for cells, *operands in zip(
+        table, launch.regions.tolist(), launch.offsets.tolist(), strict=False
+    ):
+        for k, (region, offset) in enumerate(zip(*operands, strict=True)):
+            cells[k] = {"region": region, "offset": offset}
     for position, column, length in kernel.batched_entries:
         table[position][column] = _length(length)
     return {
         "kernel": kernel.name,
         "local_size": kernel.target.group_size if kernel.target.kind == "gpu" else 1,
-        "tickets_at": layout.launches[number].tickets_at,
-        "tensors_at": layout.launches[number].tensors_at,
-        "scalars_at": layout.launches[number].scalars_at,
+        "tickets_at": launch.tickets_at,
+        "tensors_at": launch.tensors_at,
+        "scalars_at": launch.scalars_at,
         "columns": kernel.columns,
         "table": table,
         "scalars_row_bytes": row.itemsize,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from symopt.errors import ExportError
-from symopt.export.plan import Entry, Plan
+from symopt.export.layout import Entry, Layout, initial
 from symopt.graph.coding import NARROW, decode
 from symopt.graph.evaluate import evaluate
 from symopt.graph.lengths import length_at, shape_at
@@ -28,8 +28,8 @@ _BATCH_SIZES = (5, 19, 2)
 _SAMPLE = np.dtype([("index", "<u8"), ("expected", "<f8"), ("tolerance", "<f8")])
 
 
-def refuse_too_large(plan: Plan) -> None:
-    size = sum(entry.bytes for entry in plan.variables)
+def refuse_too_large(layout: Layout) -> None:
+    size = sum(entry.bytes for entry in layout.variables)
     if size > MOST_CHECKED_BYTES:
         raise ExportError(
             f"The variables take {size:,} bytes, and the evaluator checks at most "
@@ -37,24 +37,24 @@ def refuse_too_large(plan: Plan) -> None:
         )
 
 
-def recording(plan: Plan, steps: int) -> Iterator[bytes]:
+def recording(layout: Layout, steps: int) -> Iterator[bytes]:
     yield _numbers(steps)
     if not steps:
         return
-    step, rng = plan.program.step, np.random.default_rng(0)
-    state = {node: plan.initial(node) for node in step.variables}
+    step, rng = layout.program.step, np.random.default_rng(0)
+    state = {node: initial(node) for node in step.variables}
     # A gradient that cancels to zero, as a shift before a softmax does, is all rounding error.
     # A twin whose numbers differ in their last bits shows how much of a result is that.
     has_products = any(node.op == "product" for node in step.nodes)
     twin = {node: _nudged(value, rng) for node, value in state.items() if has_products}
-    narrow = any(entry.dtype in NARROW for entry in plan.variables)
-    wide = all(entry.node.precision == FLOAT64 for entry in plan.variables + plan.inputs)
+    narrow = any(entry.dtype in NARROW for entry in layout.variables)
+    wide = all(entry.node.precision == FLOAT64 for entry in layout.variables + layout.inputs)
     judge = _Judge(rng, narrow, wide)
     for number in range(steps):
         batch = _BATCH_SIZES[number % len(_BATCH_SIZES)] if step.batch_axes else 0
         yield _numbers(batch)
         feeds = {}
-        for entry in plan.inputs:
+        for entry in layout.inputs:
             feeds[entry.node], record = _feed(entry, batch, rng)
             yield record
         updated, outputs = evaluate(step, state.__getitem__, feeds)
@@ -67,10 +67,10 @@ def recording(plan: Plan, steps: int) -> Iterator[bytes]:
         for output, twin_output in zip(outputs, twin_outputs, strict=True):
             assert output is not None and twin_output is not None
             yield judge.samples(output, np.zeros_like(output), twin_output)
-    for node in (entry.node for entry in plan.variables):
+    for node in (entry.node for entry in layout.variables):
         final = decode(node, state.pop(node))
         other = decode(node, twin.pop(node)) if node in twin else final
-        yield judge.samples(final, decode(node, plan.initial(node)), other)
+        yield judge.samples(final, decode(node, initial(node)), other)
 
 
 def _nudged(value: Any, rng: np.random.Generator) -> Any:
@@ -112,11 +112,11 @@ class _Judge:
         # A sum in another order can flip a sign or, far more often, a narrow value's rounding.
         self._one_miss_in = 50 if narrow else 1000
 
-    def samples(self, final: Array, initial: Array, twin: Array) -> bytes:
-        final, initial = final.reshape(-1), initial.reshape(-1)
+    def samples(self, final: Array, first: Array, twin: Array) -> bytes:
+        final, first = final.reshape(-1), first.reshape(-1)
         indices = np.arange(min(final.size, _SAMPLES))
         if final.size > _SAMPLES:
-            changed = np.flatnonzero(final != initial)
+            changed = np.flatnonzero(final != first)
             some = self._rng.choice(changed, min(changed.size, _SAMPLES // 2), replace=False)
             others = self._rng.integers(final.size, size=_SAMPLES - some.size - 2)
             indices = np.concatenate([[0, final.size - 1], some, others])
@@ -126,7 +126,7 @@ class _Judge:
             with np.errstate(all="ignore"):
                 size, change, noise = (
                     np.nan_to_num(np.abs(samples["expected"] - each), posinf=0)
-                    for each in (0, initial[indices], twin.reshape(-1)[indices])
+                    for each in (0, first[indices], twin.reshape(-1)[indices])
                 )
             floor = np.finfo(final.dtype).tiny + (
                 _NOISE_MARGIN * np.median(noise) if noise.size else 0

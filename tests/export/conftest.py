@@ -1,3 +1,4 @@
+import functools
 import shutil
 import subprocess
 
@@ -8,18 +9,23 @@ from tests.export.native import build
 
 
 @pytest.fixture(scope="session")
-def objects(require, tmp_path_factory):
-    """The files that every export shares are compiled once."""
+def built(require, tmp_path_factory):
     require(shutil.which("make") and shutil.which("cc"), "there is no C compiler or make")
-    probe = subprocess.run(["cc", "-E", "-"], input=b"#include <CL/cl.h>", capture_output=True)
-    require(probe.returncode == 0, "ocl-icd-opencl-dev is not installed")
-    return build(so.lower(so.Graph(), []).export(tmp_path_factory.mktemp("empty"))) / "build"
 
+    @functools.cache
+    def objects(target):
+        """The files that every export shares are compiled once."""
+        if target != "host":
+            probe = subprocess.run(
+                ["cc", "-E", "-"], input=b"#include <CL/cl.h>", capture_output=True
+            )
+            require(probe.returncode == 0, "ocl-icd-opencl-dev is not installed")
+        empty = so.lower(so.Graph(), [], target=target)
+        return build(empty.export(tmp_path_factory.mktemp("empty"))) / "build"
 
-@pytest.fixture(scope="session")
-def built(objects, tmp_path_factory):
     def export_and_build(program, **options):
-        return build(program.export(tmp_path_factory.mktemp("export"), **options), objects)
+        folder = program.export(tmp_path_factory.mktemp("export"), **options)
+        return build(folder, objects("host" if program.target.kind == "host" else "cpu"))
 
     return export_and_build
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import symopt as so
 
-FLAGS = "CFLAGS=-O1 -Werror -Wshadow -Wstrict-prototypes"
+FLAGS = "CFLAGS=-Werror -Wshadow -Wstrict-prototypes"
 STATUSES = ["ok", "bad name", "bad value", "no value", "system", "device"]
 
 
@@ -29,8 +29,9 @@ def build(folder, objects=None):
     made = make(folder)
     assert (made.returncode, made.stderr) == (0, "")
     linked = sorted((folder / "build").glob("*.o"))
+    libraries = ["-fopenmp" if (folder / "symopt_host.c").exists() else "-lOpenCL", "-lm"]
     subprocess.run(
-        ["cc", "-shared", "-o", folder / "build/step.so", *linked, "-lOpenCL", "-lm"], check=True
+        ["cc", "-shared", "-o", folder / "build/step.so", *linked, *libraries], check=True
     )
     return folder
 
@@ -73,7 +74,7 @@ class Refusal(Exception):
 
 
 class Native:
-    """An exported step on a pyopencl queue. Shapes and dtypes come from the manifest."""
+    """An exported step on a pyopencl queue, or a number of threads. The manifest gives shapes."""
 
     def __init__(self, folder, queue, initial="initial.bin"):
         self.manifest = json.loads((folder / "manifest.json").read_text())
@@ -85,7 +86,8 @@ class Native:
         self.handle, self.batch = c_void_p(), 0
         program = byref(c_int.in_dll(self.library, "symopt_exported"))
         path = initial and bytes(folder / initial)
-        self._check(self.library.symopt_create(program, queue.int_ptr, path, byref(self.handle)))
+        queue = getattr(queue, "int_ptr", queue)
+        self._check(self.library.symopt_create(program, queue, path, byref(self.handle)))
 
     def __del__(self):
         self.library.symopt_destroy(self.handle)

@@ -2,25 +2,50 @@
 
 import shutil
 import subprocess
-import sys
+from pathlib import Path
 
 import numpy as np
+import pyopencl
 import pytest
 
 import symopt as so
 from tests.codegen.examples import EXAMPLES, optimized
 from tests.export.native import make
+from tests.export.steps import every_kind
 
-# PoCL's wheel is known only to pyopencl's own loader, and on some processors works only once
-# symopt has started it. So the example's main() runs in a process that has done that.
-ON_THE_DEFAULT_DRIVER = """
-import ctypes, os, pathlib, sys
-import pyopencl
-from symopt.runtime.devices import open_device
-os.environ["SYMOPT_DEVICE"] = open_device("cpu", None, None).queue.device.name
-if "OCL_ICD_VENDORS" not in os.environ and not any(pathlib.Path("/etc/OpenCL/vendors").glob("*")):
-    os.environ["OCL_ICD_VENDORS"] = str(pathlib.Path(pyopencl.__file__).parent / ".libs")
-sys.exit(ctypes.CDLL("build/step.so").main())
+# Calls that say what they were asked, on a device that claims to be a GPU with room for anything.
+AS_A_LARGE_GPU = r"""
+#include <stdio.h>
+#include "symopt.h"
+#define WRAP(result, name, ...) result __real_##name(__VA_ARGS__); result __wrap_##name(__VA_ARGS__)
+WRAP(cl_int, clGetDeviceInfo, cl_device_id id, cl_uint what, size_t n, void *to, size_t *size) {
+  if (what == CL_DEVICE_TYPE) return *(cl_device_type *)to = CL_DEVICE_TYPE_GPU, CL_SUCCESS;
+  if (what != CL_DEVICE_SINGLE_FP_CONFIG) return __real_clGetDeviceInfo(id, what, n, to, size);
+  return *(cl_device_fp_config *)to = CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, CL_SUCCESS;
+}
+WRAP(cl_int, clBuildProgram, cl_program p, cl_uint n, void *ids, char *options, void *f, void *x) {
+  puts(options);
+  return __real_clBuildProgram(p, n, ids, options, f, x);
+}
+WRAP(cl_mem, clCreateBuffer, cl_context context, cl_mem_flags flags, size_t n, void *p, int *code) {
+  return __real_clCreateBuffer(context, flags, 64, p, code);
+}
+WRAP(cl_int, clEnqueueFillBuffer, void *q, void *b, char *with, size_t n, size_t at, size_t bytes) {
+  printf("%d %zu %zu\n", with[n - 1] != 0, at, bytes);
+  return CL_SUCCESS;
+}
+int main(void) {
+  cl_platform_id platform;
+  cl_device_id device;
+  symopt *step;
+  const symopt_feed unmade = {0}; /* is refused once the variables have their memory */
+  clGetPlatformIDs(1, &platform, NULL);
+  clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &device, NULL);
+  cl_context context = clCreateContext(NULL, 1, &device, NULL, NULL, NULL);
+  cl_command_queue queue = clCreateCommandQueue(context, device, 0, NULL);
+  return symopt_create(&symopt_exported, queue, NULL, &step) ||
+         symopt_step(step, &unmade, 1) != SYMOPT_BAD_VALUE;
+}
 """
 
 
@@ -43,14 +68,34 @@ def test_every_kind_of_step_passes_under_oclgrind(built, under_oclgrind, name):
     assert (checked.returncode, (folder / "oclgrind.log").read_text()) == (0, "")
 
 
-@pytest.mark.parametrize("name", ["adamw", "clipped_momentum", "row_wise_sparse", "narrow"])
-def test_the_cpu_schedule_passes_on_a_real_driver(built, pytestconfig, monkeypatch, name):
-    folder = built(so.lower(*EXAMPLES[name](), target=so.Target("cpu", "host")))
-    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
-    checked = subprocess.run(
-        [sys.executable, "-c", ON_THE_DEFAULT_DRIVER], cwd=folder, capture_output=True, text=True
-    )
+@pytest.mark.parametrize("example", [every_kind, EXAMPLES["clipped_momentum"]])
+def test_the_cpu_schedule_passes_on_a_real_driver(built, monkeypatch, example):
+    for wheel in Path(pyopencl.__file__).parent.glob(".libs/libpocl*.so"):
+        monkeypatch.setenv("OCL_ICD_VENDORS", str(wheel))  # the system's loader does not know it
+    monkeypatch.setenv("SYMOPT_DEVICE", "cpu")
+    monkeypatch.delenv("POCL_DEVICES", raising=False)
+    checked = make(built(so.lower(*example(), target=so.Target("cpu", "host"))), "check")
     assert (checked.returncode, checked.stdout[:11]) == (0, "ok: 3 steps"), checked
+
+
+def test_a_gpu_is_asked_to_round_correctly_and_fills_under_2_gib_at_a_time(
+    built, require, tmp_path
+):
+    require(shutil.which("oclgrind"), "Oclgrind is not installed")
+    graph, size, opt = so.Graph(), 2**29 + 16, so.Adagrad(initial_accumulator_value=0.5)
+    update = opt.make(graph.zeros(size), graph.input(size), graph)
+    folder = built(so.lower(graph, [update], target="gpu"), check_steps=0)
+    (tmp_path / "main.c").write_text(AS_A_LARGE_GPU)
+    calls = ("clGetDeviceInfo", "clBuildProgram", "clCreateBuffer", "clEnqueueFillBuffer")
+    library = [f"-I{folder}", folder / "build/libsymopt.a", "-lOpenCL", "-lm"]
+    wraps = [f"-Wl,--wrap={name}" for name in calls]
+    subprocess.run(["cc", "-w", "main.c", *library, *wraps], cwd=tmp_path, check=True)
+    options, *lines = subprocess.check_output(["oclgrind", tmp_path / "a.out"]).splitlines()
+    assert b"-cl-fp32-correctly-rounded-divide-sqrt" in options
+    is_state, starts, sizes = np.array([line.split() for line in lines], np.int64).T
+    assert sizes.max() < 2**31
+    assert sizes[is_state == 0].sum() >= 8 * size
+    assert [0, *(starts + sizes)[is_state == 1]] == [*starts[is_state == 1], 4 * size]
 
 
 def test_a_rate_that_is_off_by_one_percent_fails(built, under_oclgrind):

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,7 +71,7 @@ def test_the_manifest_and_the_header_describe_the_step(tmp_path):
     update = opt.make(weight, graph.sparse_input((3, 2), name="g"), graph)
     so.lower(graph, [update], target=so.Target("cpu", "host")).export(tmp_path)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert (manifest["version"], manifest["target"]["addressing"]) == (1, "buffers")
+    assert (manifest["version"], manifest["target"]["addressing"]) == (2, "buffers")
     variables = {each["name"]: each for each in manifest["variables"]}
     assert variables["w/adagrad/sum"]["initial"] == {"fill": 0.25}
     offset = variables["w"]["initial"]["file_offset"]
@@ -77,7 +79,7 @@ def test_the_manifest_and_the_header_describe_the_step(tmp_path):
     [grad] = manifest["inputs"]
     assert (grad["name"], grad["sparse"], grad["bytes"], grad["indices_below"]) == ("g", True, 8, 3)
     lr = {"name": "Adagrad.lr", "value": 0.5, "range": "[0, inf)", "excluded": [], "fixed": None}
-    assert lr in manifest["hyperparameters"]
+    assert lr | {"flush_floor": None} in manifest["hyperparameters"]
     [launch] = manifest["launches"]
     row = dict(zip(launch["columns"], launch["table"][0], strict=True))
     assert (row["size"], row["width"], row["weight_at"]["region"]) == (
@@ -110,6 +112,16 @@ def test_an_export_replaces_its_own_files_and_leaves_others(tmp_path):
     (folder / "example.c").unlink()
     sgd(0.2).export(folder)
     assert contents(folder) == contents(sgd(0.2).export(tmp_path / "new")) | {"notes.txt": b"mine"}
+
+
+def test_an_export_of_format_1_or_another_target_is_replaced_whole(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "step")
+    for target in ("cpu", "host"):
+        sgd().export(folder, target=target)
+        assert contents(folder) == contents(sgd().export(tmp_path / target, target=target))
+    (folder / "symopt_host.c").write_text("mine")
+    with pytest.raises(ExportError, match=r"symopt_host\.c' is not as an export wrote it"):
+        sgd().export(folder)
 
 
 @pytest.mark.parametrize("name", ["Makefile", "kernels.cl", "manifest.json"])
@@ -153,10 +165,13 @@ def test_what_cannot_be_exported_is_refused_by_name_and_writes_nothing(tmp_path)
         return so.lower(graph, [so.chain(so.ClipByGlobalNorm(1), so.SGD()).make(*tensors, graph)])
 
     graph = so.Graph()
+    outer = so.SGD().make(graph.zeros((4, 4)), graph.outer_input((4, 4), name="g"), graph)
     huge = so.lower(graph, [so.SGD().make(graph.zeros(2**40), graph.input(2**40), graph)])
     for program, options, message in [
         (sgd(so.Warmup(my_decay, 3)), {}, "SGD.lr calls the Python function 'my_decay'"),
         (sharded(), {}, "several processes"),
+        (so.lower(graph, [outer]), {}, "'g' is fed as `Outer`"),
+        (sgd(), {"target": "triton"}, "Triton kernels need Python"),
         (huge, {}, "check_steps=0"),
         (sgd(), {"check_steps": -1}, "check_steps must be"),
         (sgd(so.PolynomialDecay(1.0, 1, final=-1.0)), {}, "scheduled SGD.lr must be in"),

@@ -148,6 +148,20 @@ def test_a_value_that_needs_other_kernels_is_refused(built, queue):
             native.call("set", "momentum", new)
 
 
+@pytest.mark.parametrize("target", ["cpu", "host"])
+def test_subnormals_are_flushed_only_while_eps_hides_them(built, queue, target):
+    graph, opt = so.Graph(), so.Adam(0.01)
+    update = opt.make(graph.zeros(20, name="w"), graph.input(20), graph)
+    folder = built(so.lower(graph, [update], target=target))
+    for eps in (1e-8, 0.0):
+        native = Native(folder, 1 if target == "host" else queue)
+        native.call("set", "eps", eps)
+        for _ in range(10):
+            native.step([np.full(20, 1e-18, np.float32)])
+        assert native.read("w/adam/exp_avg_sq").any() == (eps == 0)
+    np.testing.assert_allclose(native.read("w"), -0.1, rtol=1e-4)
+
+
 def test_a_schedule_that_leaves_its_range_stops_the_step(built, queue):
     opt = so.SGD(so.PolynomialDecay(1.0, 2, final=-1.0))
     native = Native(built(so.lower(*optimized(opt, [(3,)])), check_steps=2), queue)
@@ -224,6 +238,7 @@ def test_a_training_step_follows_the_batch_size_and_checks_labels(built, queue):
             np.testing.assert_array_equal(native.output(position), expected)
     with pytest.raises(Refusal, match="Index 5 at position 0 of 'input_1' is outside the 5 cl"):
         native.step([values[0], np.array([5])])
+    np.testing.assert_array_equal(native.output(position), expected)
     with pytest.raises(Refusal, match="must come from the host"):
         native.step([values[0], cl.array.to_device(queue, values[1])])
     with pytest.raises(Refusal, match="batch size is at most"):

@@ -19,7 +19,7 @@ _INFIX = {"mul": ("*", 4), "div": ("/", 4), "quotient": ("/", 4), "remainder": (
 _INFIX |= {"add": ("+", 3), "sub": ("-", 3), "less": ("<", 2), "less_equal": ("<=", 2)}
 _INFIX |= {"equal": ("==", 2), "not_equal": ("!=", 2), "and": ("&", 1), "or": ("|", 1)}
 _INFIX |= {"xor": ("^", 1), "shift_left": ("<<", 1), "shift_right": (">>", 1)}
-_ATOM, _UNARY, _CHOICE = 6, 5, 0
+_ATOM, _UNARY, _COMPARISON, _CHOICE = 6, 5, 2, 0
 
 
 @dataclass(frozen=True)
@@ -261,7 +261,7 @@ class _Printer:
         condition, *choices = value.args
         if not condition.has_lanes:
             texts = (self._operand(x, _CHOICE + 1, value.has_lanes) for x in choices)
-            return "{} ? {} : {}".format(self._operand(condition, _CHOICE + 1), *texts), _CHOICE
+            return "{} ? {} : {}".format(self._operand(condition, _COMPARISON), *texts), _CHOICE
         mask = self._text(condition)
         mask = self._spell("cast", INT64, True, mask) if value.dtype.itemsize == 8 else mask
         return self._spell(
@@ -280,4 +280,4 @@ class _Printer:
         if predicate is TRUE:
             return text, _UNARY
         zero = self._text(Value("const", (), value.dtype, attr=0), value.has_lanes)
-        return f"{self._operand(predicate, _CHOICE + 1)} ? {text} : {zero}", _CHOICE
+        return f"{self._operand(predicate, _COMPARISON)} ? {text} : {zero}", _CHOICE

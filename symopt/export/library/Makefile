@@ -1,6 +1,8 @@
 # make          builds build/libsymopt.a and build/example
 # make check    runs the example, which compares several steps with the NumPy evaluator
 # RUN names a tool to run it under: make check RUN=oclgrind
+# Plain C kernels use the vectors that CFLAGS allows: make CFLAGS="-O2 -march=native"
+SYMOPT_HOST := 0
 CFLAGS ?= -O2
 STRICT := -std=c99 -Wall -Wextra -pedantic -fPIC
 ifeq ($(shell uname),Darwin)
@@ -8,8 +10,15 @@ OPENCL ?= -framework OpenCL
 CPPFLAGS += -DCL_SILENCE_DEPRECATION
 else
 OPENCL ?= -lOpenCL
+OPENMP ?= -fopenmp
 endif
-OBJECTS := $(patsubst %,build/symopt_%.o,batch_size borrow create decode feeds memory program step)
+ifeq ($(SYMOPT_HOST),1)
+STRICT += -ffp-contract=off -fno-math-errno -fno-strict-aliasing $(OPENMP)
+LIBRARIES := $(OPENMP)
+else
+LIBRARIES := $(OPENCL)
+endif
+OBJECTS := $(patsubst %.c,build/%.o,$(wildcard symopt_*.c))
 
 .PHONY: all check clean
 
@@ -19,12 +28,13 @@ check: build/example
 	$(RUN) build/example
 
 build/example: build/example.o build/libsymopt.a
-	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(OPENCL) -lm
+	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LIBRARIES) -lm
 
 build/libsymopt.a: $(OBJECTS)
+	rm -f $@
 	$(AR) rcs $@ $^
 
-build/%.o: %.c symopt.h symopt_internal.h
+build/%.o: %.c $(wildcard symopt*.h symopt_*.inc)
 	@mkdir -p build
 	$(CC) $(STRICT) $(CPPFLAGS) $(CFLAGS) -c -o $@ $<
 

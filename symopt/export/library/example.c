@@ -1,6 +1,6 @@
 /* Runs the steps that check.bin records, and compares with what the NumPy evaluator computed.
 
-   SYMOPT_DEVICE may hold cpu, gpu, or part of a device's name. */
+   With OpenCL, SYMOPT_DEVICE may hold cpu, gpu, or part of a device's name. */
 #include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
@@ -10,11 +10,10 @@
 
 #include "symopt.h"
 
-#define MOST 16
-
 static symopt *step;
 static FILE *recording;
 static uint64_t compared, failures;
+static char name[1024] = "the host"; /* of the device */
 
 static void require(int condition, const char *message) {
   if (condition) return;
@@ -30,13 +29,19 @@ static void *allocate(size_t bytes) {
   return memory;
 }
 
+#if SYMOPT_HOST
+static symopt_queue open_queue(void) { return 0; }
+static void close_queue(symopt_queue queue) { (void)queue; }
+#else
+#define MOST 16
+
 static char *lowered(char *text) {
   for (char *letter = text; *letter; ++letter) *letter = (char)tolower((unsigned char)*letter);
   return text;
 }
 
 static cl_device_id choose_device(void) {
-  char wanted[256], name[1024];
+  char wanted[256];
   cl_platform_id platforms[MOST];
   cl_device_id devices[MOST], chosen = NULL;
   cl_uint platform_count = 0;
@@ -61,6 +66,19 @@ static cl_device_id choose_device(void) {
   require(chosen != NULL, "no OpenCL device: install a driver, such as pocl-opencl-icd");
   return chosen;
 }
+
+static symopt_queue open_queue(void) {
+  cl_device_id device = choose_device();
+  clGetDeviceInfo(device, CL_DEVICE_NAME, sizeof name, name, NULL);
+  cl_context context = clCreateContext(NULL, 1, &device, NULL, NULL, NULL);
+  cl_command_queue queue = context ? clCreateCommandQueue(context, device, 0, NULL) : NULL;
+  require(queue != NULL, "cannot create an OpenCL queue");
+  clReleaseContext(context); /* the queue holds it */
+  return queue;
+}
+
+static void close_queue(symopt_queue queue) { clReleaseCommandQueue(queue); }
+#endif
 
 static void read_bytes(void *data, size_t bytes) {
   require(fread(data, 1, bytes, recording) == bytes, "check.bin ends too early");
@@ -99,7 +117,7 @@ static double element(symopt_dtype dtype, const void *data, size_t bytes, uint64
 }
 
 /* A result is recorded as samples, and how many of them a rounding decision may move. */
-static void compare(const char *name, symopt_dtype dtype, const void *data, size_t bytes) {
+static void compare(const char *tensor, symopt_dtype dtype, const void *data, size_t bytes) {
   const uint64_t count = read_number(), allowed = read_number();
   uint64_t misses = 0;
   for (uint64_t k = 0; k < count; ++k) {
@@ -111,7 +129,7 @@ static void compare(const char *name, symopt_dtype dtype, const void *data, size
     const int agrees = actual == expected || fabs(actual - expected) <= tolerance ||
                        (isnan(actual) && isnan(expected));
     if (!agrees && misses++ == allowed)
-      printf("%s[%" PRIu64 "] is %.9g, but should be %.9g\n", name, index, actual, expected);
+      printf("%s[%" PRIu64 "] is %.9g, but should be %.9g\n", tensor, index, actual, expected);
   }
   compared += count;
   failures += misses > allowed;
@@ -160,22 +178,12 @@ int main(void) {
   const uint64_t steps = read_number();
   require(steps > 0, "nothing to compare with: this was exported with no check steps");
 
-  char name[1024] = "";
-  cl_int code;
-  cl_device_id device = choose_device();
-  clGetDeviceInfo(device, CL_DEVICE_NAME, sizeof name, name, NULL);
-  cl_context context = clCreateContext(NULL, 1, &device, NULL, NULL, &code);
-  require(code == CL_SUCCESS, "cannot create an OpenCL context");
-  cl_command_queue queue = clCreateCommandQueue(context, device, 0, &code);
-  require(code == CL_SUCCESS, "cannot create an OpenCL queue");
-
+  const symopt_queue queue = open_queue();
   call(symopt_create(&SYMOPT_PROGRAM, queue, "initial.bin", &step));
   for (uint64_t k = 0; k < steps; ++k) take_step();
   for (size_t k = 0; symopt_variable(step, k); ++k) check_variable(symopt_variable(step, k));
   symopt_destroy(step);
-
-  clReleaseCommandQueue(queue);
-  clReleaseContext(context);
+  close_queue(queue);
   fclose(recording);
   if (failures)
     printf("FAILED on %s: %" PRIu64 " tensors differ from the evaluator\n", name, failures);

@@ -1,13 +1,19 @@
-/* Runs a step that symopt exported, on the caller's OpenCL queue. C99, and usable from C++.
+/* Runs a step that symopt exported. This is C99, and usable from C++.
 
    A call that refuses its arguments changes nothing, and symopt_error says why. Every call waits
-   for its own work on the queue. One `symopt` serves one thread at a time. */
+   for its own work. One `symopt` serves one thread at a time. */
 #ifndef SYMOPT_H
 #define SYMOPT_H
 
 #include <stddef.h>
 #include <stdint.h>
 
+#define SYMOPT_HOST 0 /* 1 if the kernels are plain C, and 0 if they are OpenCL */
+
+#if SYMOPT_HOST
+typedef int symopt_queue;    /* the most threads to use, or 0 for OpenMP's default */
+typedef void *symopt_buffer; /* memory that the caller keeps alive */
+#else
 #ifndef CL_TARGET_OPENCL_VERSION
 #define CL_TARGET_OPENCL_VERSION 120
 #endif
@@ -15,6 +21,9 @@
 #include <OpenCL/opencl.h>
 #else
 #include <CL/cl.h>
+#endif
+typedef cl_command_queue symopt_queue; /* which must run in order */
+typedef cl_mem symopt_buffer;
 #endif
 
 #ifdef __cplusplus
@@ -62,11 +71,11 @@ typedef struct symopt symopt;
 #endif
 extern const symopt_program SYMOPT_PROGRAM;
 
-/* Builds the kernels for the device of `queue`, which must run in order.
+/* Makes a step that runs on `queue`. OpenCL builds the kernels here.
 
    `initial` is the path of initial.bin. With NULL, the variables that it holds must be written or
    attached before the first step. Destroy `*step` even if this fails. */
-symopt_status symopt_create(const symopt_program *program, cl_command_queue queue,
+symopt_status symopt_create(const symopt_program *program, symopt_queue queue,
                             const char *initial, symopt **step);
 void symopt_destroy(symopt *step);
 
@@ -90,7 +99,7 @@ symopt_status symopt_write(symopt *step, const char *name, const void *data, siz
 symopt_status symopt_read_floats(symopt *step, const char *name, float *values, size_t count);
 
 /* From now on the variable is the bytes at `offset` in `buffer`, which steps update in place. */
-symopt_status symopt_attach(symopt *step, const char *name, cl_mem buffer, size_t offset);
+symopt_status symopt_attach(symopt *step, const char *name, symopt_buffer buffer, size_t offset);
 
 /* For a step whose inputs have a length of None. It holds until it is set again. */
 symopt_status symopt_set_batch_size(symopt *step, size_t batch_size);
@@ -102,7 +111,7 @@ typedef struct {
   int source;
   const void *data;
   size_t bytes;
-  cl_mem buffer;
+  symopt_buffer buffer;
   size_t offset;
   int sparse;
   const int64_t *indices;
@@ -111,7 +120,7 @@ typedef struct {
 
 /* Integer inputs must come from the host, where their range is checked. */
 symopt_feed symopt_from_host(const void *data, size_t bytes);
-symopt_feed symopt_from_buffer(cl_mem buffer, size_t offset, size_t bytes);
+symopt_feed symopt_from_buffer(symopt_buffer buffer, size_t offset, size_t bytes);
 /* Row k of `values` is the gradient of row indices[k]. Indices are on the host, and may repeat. */
 symopt_feed symopt_sparse_rows(const int64_t *indices, size_t rows, symopt_feed values);
 /* What needs this input keeps its weight, its state and its count. */

@@ -14,7 +14,8 @@ symopt_feed symopt_from_host(const void *data, size_t bytes) {
   return (symopt_feed){.source = FROM_HOST, .data = data, .bytes = bytes};
 }
 
-symopt_feed symopt_from_buffer(cl_mem buffer, size_t offset, size_t bytes) {
+symopt_feed symopt_from_buffer(symopt_buffer buffer, size_t offset, size_t bytes) {
+  if (SYMOPT_HOST) return symopt_from_host(buffer ? (char *)buffer + offset : NULL, bytes);
   return (symopt_feed){.source = FROM_BUFFER, .buffer = buffer, .offset = offset, .bytes = bytes};
 }
 
@@ -43,11 +44,6 @@ static index_list indices_of(const symopt_entry *entry, const symopt_feed *feed)
   if (feed->source == SKIPPED || !entry->unit) return (index_list){NULL, 0};
   if (entry->tensor.sparse) return (index_list){feed->indices, feed->rows};
   return (index_list){feed->data, feed->bytes / sizeof(int64_t)};
-}
-
-/* For a small input, a command or a buffer of its own costs more than a second copy. */
-static int travels_with_tables(const symopt *step, const symopt_feed *feed) {
-  return feed->source == FROM_HOST && feed->bytes <= (step->on_cpu ? 8u << 10 : 64u << 10);
 }
 
 static symopt_status check_indices(symopt *step, const symopt_entry *entry, index_list indices) {
@@ -85,36 +81,28 @@ static symopt_status check_feed(symopt *step, const symopt_entry *entry, const s
   return check_indices(step, entry, indices_of(entry, feed));
 }
 
-static symopt_status make_room(symopt *step, size_t bytes, size_t keys) {
-  if (keys > step->spare_count) {
-    uint64_t *spare = realloc(step->spare_keys, keys * sizeof *spare);
-    if (!spare) return symopt_out_of_memory(step);
-    step->spare_keys = spare;
-    step->spare_count = keys;
-  }
-  if (step->tables && bytes <= step->capacity) return SYMOPT_OK;
-  const size_t capacity = bytes + bytes / 2 + 1, tables = step->program->table_bytes;
-  cl_int code;
-  char *mirror = realloc(step->mirror, capacity);
-  if (!mirror) return symopt_out_of_memory(step);
-  step->mirror = mirror;
-  memset(mirror + tables, 0, capacity - tables);
-  cl_mem buffer = clCreateBuffer(step->context, CL_MEM_READ_WRITE, capacity, NULL, &code);
-  TRY(symopt_check(step, code, "allocate the tables"));
-  if (step->tables) clReleaseMemObject(step->tables);
+static symopt_status make_room(symopt *step, size_t bytes) {
+  if (bytes <= step->capacity) return SYMOPT_OK;
+  const size_t capacity = bytes + bytes / 2, kept = step->program->image_bytes;
+  symopt_buffer buffer = NULL;
+  char *image = realloc(step->image, capacity);
+  if (!image) return symopt_out_of_memory(step);
+  step->image = image;
+  memset(image + kept, 0, capacity - kept);
+  TRY(symopt_allocate(step, capacity, &buffer));
+  symopt_free(step->tables);
   step->tables = buffer;
   step->capacity = capacity;
-  step->changed_from = 0;
   step->linked = 0;
   return SYMOPT_OK;
 }
 
-/* Gives `region` the next bytes after the tables. */
+/* Gives `region` the next bytes after the image. */
 static void *append(symopt *step, int region, size_t bytes) {
   const size_t start = step->used;
   symopt_place(step, region, (symopt_block){step->tables, start, 0, NULL});
-  step->used += symopt_padded(bytes);
-  return step->mirror + start;
+  step->used += PADDED(bytes);
+  return step->image + start;
 }
 
 /* A count, a shift, then (row << shift | position), ascending: a stable radix sort of the rows. */
@@ -141,79 +129,45 @@ static void sort_keys(uint64_t *keys, uint64_t *spare, const int64_t *indices, s
   }
 }
 
-/* A CPU reads a large input where it lies. Another device gets a copy. */
-static symopt_status stage(symopt *step, const symopt_entry *entry, const symopt_feed *feed,
-                           symopt_staging *staging) {
-  const size_t alignment = step->program->group_size ? 16 : symopt_item_size(entry->tensor.dtype);
-  const int in_place = step->on_cpu && (uintptr_t)feed->data % alignment == 0;
-  cl_int code = CL_SUCCESS;
-  if (in_place || staging->capacity < feed->bytes) {
-    if (staging->buffer) clReleaseMemObject(staging->buffer);
-    const size_t bytes = feed->bytes + (staging->capacity && !in_place ? feed->bytes / 2 : 0);
-    const cl_mem_flags flags = CL_MEM_READ_ONLY | (in_place ? CL_MEM_USE_HOST_PTR : 0);
-    staging->buffer =
-        clCreateBuffer(step->context, flags, bytes, in_place ? (void *)feed->data : NULL, &code);
-    staging->capacity = in_place || code ? 0 : bytes;
-  }
-  if (!code && !in_place)
-    code = clEnqueueWriteBuffer(step->queue, staging->buffer, CL_FALSE, 0, feed->bytes, feed->data,
-                                0, NULL, NULL);
-  if (code)
-    return symopt_fail(step, SYMOPT_DEVICE,
-                       "OpenCL could not take the %zu bytes of '%s' (error %d).", feed->bytes,
-                       entry->tensor.name, (int)code);
-  symopt_place(
-      step, entry->region,
-      (symopt_block){staging->buffer, 0, in_place ? feed->bytes : 0, in_place ? feed->data : NULL});
-  return SYMOPT_OK;
-}
-
 static symopt_status place_feed(symopt *step, int position, const symopt_feed *feed) {
   const symopt_entry *entry = step->program->inputs + position;
   symopt_block block = {step->tables, 0, 0, NULL}; /* for an input of which nothing is read */
+  VALUE(step, entry->value_at)->i64 = feed->source != SKIPPED;
   if (entry->keys != NONE) {
     const index_list indices = indices_of(entry, feed);
     uint64_t *keys = append(step, entry->keys, (KEY_HEADER + indices.count) * sizeof *keys);
-    sort_keys(keys, step->spare_keys, indices.at, indices.count, entry->limit);
+    uint64_t *spare = (uint64_t *)(step->image + step->used);
+    sort_keys(keys, spare, indices.at, indices.count, entry->limit);
   }
-  if (feed->source == SKIPPED || !feed->bytes) {
-    symopt_place(step, entry->region, block);
-  } else if (travels_with_tables(step, feed)) {
-    memcpy(append(step, entry->region, feed->bytes), feed->data, feed->bytes);
-  } else if (feed->source == FROM_HOST) {
-    TRY(stage(step, entry, feed, step->staging + position));
-  } else {
+  if (feed->source == FROM_BUFFER && feed->bytes) {
     TRY(symopt_borrow(step, entry, feed->buffer, feed->offset, feed->bytes, &block));
-    symopt_place(step, entry->region, block);
+  } else if (feed->source == FROM_HOST && feed->bytes) {
+    if (symopt_goes_with_image(step, entry, feed)) {
+      memcpy(append(step, entry->region, feed->bytes), feed->data, feed->bytes);
+      return SYMOPT_OK;
+    }
+    TRY(symopt_stage(step, position, feed, &block));
   }
-  step->current[entry->value].flag = feed->source != SKIPPED;
+  symopt_place(step, entry->region, block);
   return SYMOPT_OK;
 }
 
 symopt_status symopt_place_feeds(symopt *step, const symopt_feed *feeds) {
   const symopt_program *program = step->program;
-  size_t bytes = program->table_bytes, most_rows = 0;
+  size_t bytes = PADDED(program->image_bytes), most_keys = 0;
   for (int k = 0; k < program->input_count; ++k) {
-    TRY(check_feed(step, program->inputs + k, feeds + k));
-    if (travels_with_tables(step, feeds + k)) bytes += symopt_padded(feeds[k].bytes);
-    if (program->inputs[k].keys != NONE) {
-      const size_t rows = indices_of(program->inputs + k, feeds + k).count;
-      bytes += symopt_padded((KEY_HEADER + rows) * sizeof(uint64_t));
-      most_rows = rows > most_rows ? rows : most_rows;
+    const symopt_entry *entry = program->inputs + k;
+    TRY(check_feed(step, entry, feeds + k));
+    if (feeds[k].source == FROM_HOST && symopt_goes_with_image(step, entry, feeds + k))
+      bytes += PADDED(feeds[k].bytes);
+    if (entry->keys != NONE) {
+      const size_t keys = (KEY_HEADER + indices_of(entry, feeds + k).count) * sizeof(uint64_t);
+      bytes += PADDED(keys);
+      most_keys = keys > most_keys ? keys : most_keys;
     }
   }
-  TRY(make_room(step, bytes, most_rows));
-  step->used = program->table_bytes;
+  TRY(make_room(step, bytes + most_keys)); /* the sort needs as much again */
+  step->used = PADDED(program->image_bytes);
   for (int k = 0; k < program->input_count; ++k) TRY(place_feed(step, k, feeds + k));
   return SYMOPT_OK;
-}
-
-void symopt_release_feeds(symopt *step) {
-  for (int k = 0; k < step->program->input_count; ++k) {
-    symopt_staging *staging = step->staging + k;
-    if (staging->buffer && !staging->capacity) {
-      clReleaseMemObject(staging->buffer);
-      staging->buffer = NULL;
-    }
-  }
 }

@@ -1,6 +1,9 @@
 /* Where variables live: in arenas, in the caller's buffers, or among the host's values. */
+#ifndef _DEFAULT_SOURCE
 #define _DEFAULT_SOURCE
+#endif
 #include <errno.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,7 +13,6 @@
 
 #include "symopt_internal.h"
 
-#define HUGE_PAGE ((size_t)2 << 20)
 #define FILE_PIECE ((size_t)4 << 20)
 
 size_t symopt_item_size(symopt_dtype dtype) {
@@ -18,83 +20,16 @@ size_t symopt_item_size(symopt_dtype dtype) {
   return sizes[dtype];
 }
 
-size_t symopt_padded(size_t bytes) { return (bytes + 63) / 64 * 64; }
-
-static const symopt_tensor *tensor_at(const symopt_entry *entries, int count, size_t position) {
-  return position < (size_t)count ? &entries[position].tensor : NULL;
-}
-
-const symopt_tensor *symopt_variable(const symopt *step, size_t position) {
-  return tensor_at(step->program->variables, step->program->variable_count, position);
-}
-
-const symopt_tensor *symopt_input(const symopt *step, size_t position) {
-  return tensor_at(step->program->inputs, step->program->input_count, position);
-}
-
-const symopt_tensor *symopt_output(const symopt *step, size_t position) {
-  return tensor_at(step->program->outputs, step->program->output_count, position);
-}
-
-#ifdef MADV_HUGEPAGE
-static void CL_CALLBACK free_pages(cl_mem buffer, void *pages) {
-  (void)buffer;
-  free(pages);
-}
-#endif
-
-/* CPU drivers allocate small pages, over which a stream is slower. */
-static cl_mem new_buffer(symopt *step, size_t bytes, cl_int *code) {
+/* Memory for `free`. A stream over small pages is slower, so it asks for huge ones. */
+void *symopt_pages(size_t bytes) {
 #ifdef MADV_HUGEPAGE
   void *pages;
-  if (step->on_cpu && bytes >= HUGE_PAGE && !posix_memalign(&pages, HUGE_PAGE, bytes)) {
-    madvise(pages, bytes, MADV_HUGEPAGE);
-    cl_mem buffer = clCreateBuffer(step->context, CL_MEM_USE_HOST_PTR, bytes, pages, code);
-    if (buffer) *code = clSetMemObjectDestructorCallback(buffer, free_pages, pages);
-    else free(pages);
-    return buffer;
-  }
+  if (posix_memalign(&pages, bytes < HUGE_PAGE ? 64 : HUGE_PAGE, bytes)) return NULL;
+  if (bytes >= HUGE_PAGE) madvise(pages, bytes, MADV_HUGEPAGE);
+  return pages;
+#else
+  return malloc(bytes);
 #endif
-  return clCreateBuffer(step->context, CL_MEM_READ_WRITE, bytes, NULL, code);
-}
-
-symopt_status symopt_zeroed_buffer(symopt *step, size_t bytes, cl_mem *made) {
-  const cl_ulong zeros[8] = {0};
-  cl_int code;
-  bytes = symopt_padded(bytes + 1);
-  cl_mem buffer = new_buffer(step, bytes, &code);
-  if (!code)
-    code = clEnqueueFillBuffer(step->queue, buffer, zeros, sizeof zeros, 0, bytes, 0, NULL, NULL);
-  if (!code) code = clFinish(step->queue); /* drivers allocate on first use */
-  if (!code) *made = buffer;
-  else if (buffer) clReleaseMemObject(buffer);
-  return code ? symopt_fail(step, SYMOPT_DEVICE, "OpenCL could not allocate %zu bytes (error %d).",
-                            bytes, (int)code)
-              : SYMOPT_OK;
-}
-
-static symopt_status make_arena(symopt *step, int arena) {
-  cl_mem buffer = NULL;
-  cl_int code = CL_SUCCESS;
-  TRY(symopt_zeroed_buffer(step, step->program->arenas[arena], &buffer));
-  for (int k = 0; !code && k < step->program->fill_count; ++k) {
-    const symopt_fill *fill = step->program->fills + k;
-    if (fill->arena == arena)
-      code = clEnqueueFillBuffer(step->queue, buffer, fill->pattern, (size_t)fill->size,
-                                 fill->offset, fill->bytes, 0, NULL, NULL);
-  }
-  if (code) clReleaseMemObject(buffer);
-  else step->arenas[arena] = buffer;
-  return symopt_check(step, code, "set the initial state");
-}
-
-/* Arenas are made when first needed, so weights that are attached take no memory here. */
-symopt_status symopt_ensure_region(symopt *step, int region) {
-  const symopt_region *home = step->program->regions + region;
-  if (step->blocks[region].buffer || home->arena == NONE) return SYMOPT_OK;
-  if (!step->arenas[home->arena]) TRY(make_arena(step, home->arena));
-  symopt_place(step, region, (symopt_block){step->arenas[home->arena], home->offset, 0, NULL});
-  return SYMOPT_OK;
 }
 
 void symopt_place(symopt *step, int region, symopt_block block) {
@@ -105,22 +40,88 @@ void symopt_place(symopt *step, int region, symopt_block block) {
   step->blocks[region] = block;
 }
 
+/* Arenas are made when first needed, so weights that are attached take no memory here. */
+symopt_status symopt_ensure_region(symopt *step, int region) {
+  const symopt_program *program = step->program;
+  const symopt_region home = program->regions[region];
+  if (step->blocks[region].buffer || home.arena == NONE) return SYMOPT_OK;
+  if (!step->arenas[home.arena]) {
+    symopt_buffer buffer = NULL;
+    symopt_status status = symopt_allocate(step, program->arenas[home.arena], &buffer);
+    for (int k = 0; !status && k < program->fill_count; ++k)
+      if (program->fills[k].arena == home.arena)
+        status = symopt_set_bytes(step, buffer, program->fills + k);
+    if (status) symopt_free(buffer);
+    TRY(status);
+    step->arenas[home.arena] = buffer;
+  }
+  symopt_place(step, region, (symopt_block){step->arenas[home.arena], home.offset, 0, NULL});
+  return SYMOPT_OK;
+}
+
+static uint64_t length_at(symopt_batched length, size_t batch_size) {
+  for (; length.power; --length.power) length.factor *= batch_size;
+  return length.factor;
+}
+
+size_t symopt_bytes(const symopt *step, const symopt_tensor *tensor) {
+  symopt_batched bytes = {0, tensor->bytes, 0};
+  for (int axis = 0; axis < tensor->rank; ++axis) bytes.power += tensor->batch_powers[axis];
+  return length_at(bytes, step->batch_size);
+}
+
+symopt_status symopt_resize(symopt *step, size_t batch_size) {
+  const symopt_program *program = step->program;
+  const symopt_batched *regions = program->batched_regions, *words = program->batched_words;
+  if (regions && (!step->batched || batch_size > step->batch_capacity)) {
+    const size_t ahead = step->batch_capacity * 3 / 2;
+    const size_t capacity = batch_size > ahead ? batch_size : ahead;
+    size_t bytes = 0;
+    symopt_buffer buffer = NULL;
+    for (int k = 0; k < program->batched_region_count; ++k)
+      bytes += PADDED(length_at(regions[k], capacity));
+    TRY(symopt_allocate(step, bytes, &buffer));
+    symopt_free(step->batched);
+    step->batched = buffer;
+    step->batch_capacity = capacity;
+    step->batched_bytes = bytes;
+    for (int k = program->batched_region_count - 1; k >= 0; --k) {
+      bytes -= PADDED(length_at(regions[k], capacity));
+      symopt_place(step, (int)regions[k].where, (symopt_block){buffer, bytes, 0, NULL});
+    }
+  }
+  for (int k = 0; k < program->batched_word_count; ++k)
+    ((uint64_t *)step->image)[words[k].where] = length_at(words[k], batch_size);
+  VALUE(step, program->batch_size_at)->i64 = (int64_t)(step->batch_size = batch_size);
+  step->has_outputs = step->linked = 0;
+  return SYMOPT_OK;
+}
+
+symopt_status symopt_set_batch_size(symopt *step, size_t batch_size) {
+  const uint64_t largest = step->program->largest_batch_size;
+  if (!step->created) return SYMOPT_NO_VALUE;
+  if (!largest)
+    return symopt_fail(step, SYMOPT_BAD_VALUE, "No length of this step follows a batch size.");
+  if (batch_size > largest)
+    return symopt_fail(step, SYMOPT_BAD_VALUE, "The batch size is at most %" PRIu64 ", not %zu.",
+                       largest, batch_size);
+  return batch_size == step->batch_size ? SYMOPT_OK : symopt_resize(step, batch_size);
+}
+
 /* Copies `bytes` at `start` within a tensor: to the tensor if `from` is given, or else `to`. */
 static symopt_status copy(symopt *step, const symopt_entry *entry, uint64_t start, size_t bytes,
                           const void *from, void *to) {
   if (!bytes) return SYMOPT_OK;
   if (entry->region == NONE) {
-    if (from) memcpy(step->values + entry->value, from, bytes);
-    else memcpy(to, step->values + entry->value, bytes);
+    void *value = VALUE(step, entry->value_at);
+    memcpy(from ? value : to, from ? from : value, bytes);
     return SYMOPT_OK;
   }
   TRY(symopt_ensure_region(step, entry->region));
-  cl_mem buffer = step->blocks[entry->region].buffer;
-  const size_t offset = step->blocks[entry->region].offset + start;
-  const cl_int code =
-      from ? clEnqueueWriteBuffer(step->queue, buffer, CL_TRUE, offset, bytes, from, 0, NULL, NULL)
-           : clEnqueueReadBuffer(step->queue, buffer, CL_TRUE, offset, bytes, to, 0, NULL, NULL);
-  return symopt_check(step, code, "copy a tensor");
+  symopt_block block = step->blocks[entry->region];
+  block.offset += start;
+  TRY(symopt_copy(step, block, from, to, bytes));
+  return symopt_wait(step);
 }
 
 static symopt_status read_initial(symopt *step, const char *path, FILE *file, char *piece) {
@@ -157,12 +158,13 @@ symopt_status symopt_load_initial(symopt *step, const char *path) {
   return status;
 }
 
+#define STATE(step, entry) (step)->variable_states[(entry) - (step)->program->variables]
+
 static int compare_name(const void *name, const void *entry) {
   return strcmp(name, ((const symopt_entry *)entry)->tensor.name);
 }
 
-symopt_status symopt_find(symopt *step, const char *name, const symopt_entry **entry,
-                          char **state) {
+static symopt_status find(symopt *step, const char *name, const symopt_entry **entry) {
   const symopt_program *program = step->program;
   if (!step->created) return SYMOPT_NO_VALUE;
   *entry = NULL;
@@ -173,7 +175,6 @@ symopt_status symopt_find(symopt *step, const char *name, const symopt_entry **e
     symopt_fail(step, SYMOPT_BAD_NAME, "The step has no variable '%s'.", name ? name : "");
     return SYMOPT_BAD_NAME;
   }
-  *state = step->variable_states + (*entry - program->variables);
   return SYMOPT_OK;
 }
 
@@ -187,21 +188,49 @@ static symopt_status check_size(symopt *step, const symopt_entry *entry, const v
 
 symopt_status symopt_read(symopt *step, const char *name, void *data, size_t bytes) {
   const symopt_entry *entry;
-  char *state;
-  TRY(symopt_find(step, name, &entry, &state));
+  TRY(find(step, name, &entry));
   TRY(check_size(step, entry, data, bytes));
-  if (*state == VARIABLE_UNSET)
+  if (STATE(step, entry) == VARIABLE_UNSET)
     return symopt_fail(step, SYMOPT_NO_VALUE, "'%s' has no value yet.", name);
   return copy(step, entry, 0, bytes, NULL, data);
 }
 
+static void decode(const symopt_entry *entry, const void *stored, float *values, size_t count) {
+  const unsigned char *codes = stored, *scales = codes + count;
+  const size_t width = entry->tensor.rank > 1 ? count / (size_t)entry->tensor.shape[0] : count;
+  const size_t group = entry->group, groups = group ? (width + group - 1) / group : 0;
+  for (size_t k = 0; k < count; ++k)
+    values[k] = group ? entry->decode(codes[k], scales[k / width * groups + k % width / group])
+                      : entry->decode(((const uint16_t *)stored)[k], 0);
+}
+
+symopt_status symopt_read_floats(symopt *step, const char *name, float *values, size_t count) {
+  const symopt_entry *entry;
+  TRY(find(step, name, &entry));
+  const symopt_tensor *tensor = &entry->tensor;
+  size_t elements = 1;
+  for (int axis = 0; axis < tensor->rank; ++axis) elements *= (size_t)tensor->shape[axis];
+  if (tensor->dtype != SYMOPT_FLOAT32 && !entry->decode)
+    return symopt_fail(step, SYMOPT_BAD_VALUE, "'%s' does not fit floats: use symopt_read.", name);
+  if (count != elements || (count && !values))
+    return symopt_fail(step, SYMOPT_BAD_VALUE, "'%s' has %zu elements, but was given room for %zu.",
+                       name, elements, values ? count : 0);
+  if (tensor->dtype == SYMOPT_FLOAT32 || !count)
+    return symopt_read(step, name, values, tensor->bytes);
+  void *stored = malloc(tensor->bytes);
+  if (!stored) return symopt_out_of_memory(step);
+  const symopt_status status = symopt_read(step, name, stored, tensor->bytes);
+  if (!status) decode(entry, stored, values, count);
+  free(stored);
+  return status;
+}
+
 symopt_status symopt_write(symopt *step, const char *name, const void *data, size_t bytes) {
   const symopt_entry *entry;
-  char *state;
-  TRY(symopt_find(step, name, &entry, &state));
+  TRY(find(step, name, &entry));
   TRY(check_size(step, entry, data, bytes));
   TRY(copy(step, entry, 0, bytes, data, NULL));
-  if (*state == VARIABLE_UNSET) *state = VARIABLE_READY;
+  if (STATE(step, entry) == VARIABLE_UNSET) STATE(step, entry) = VARIABLE_READY;
   return SYMOPT_OK;
 }
 
@@ -217,24 +246,23 @@ symopt_status symopt_read_output(symopt *step, size_t position, void *data, size
     return symopt_fail(step, SYMOPT_NO_VALUE, "No step has computed the outputs.");
   for (int k = 0; k < entry->need_count; ++k) {
     const symopt_entry *input = program->inputs + entry->needs[k];
-    if (!step->values[input->value].flag)
+    if (!VALUE(step, input->value_at)->flag)
       return symopt_fail(step, SYMOPT_NO_VALUE, "Output %zu needs '%s', which was skipped.",
                          position, input->tensor.name);
   }
   return copy(step, entry, 0, bytes, NULL, data);
 }
 
-symopt_status symopt_attach(symopt *step, const char *name, cl_mem buffer, size_t offset) {
+symopt_status symopt_attach(symopt *step, const char *name, symopt_buffer buffer, size_t offset) {
   const symopt_entry *entry;
-  char *state;
   symopt_block block;
-  TRY(symopt_find(step, name, &entry, &state));
+  TRY(find(step, name, &entry));
   if (entry->region == NONE)
     return symopt_fail(step, SYMOPT_BAD_VALUE, "'%s' is kept on the host: use symopt_write.", name);
   TRY(symopt_borrow(step, entry, buffer, offset, entry->tensor.bytes, &block));
-  TRY(symopt_check(step, clRetainMemObject(block.buffer), "retain a buffer"));
-  if (*state == VARIABLE_ATTACHED) clReleaseMemObject(step->blocks[entry->region].buffer);
-  *state = VARIABLE_ATTACHED;
+  symopt_hold(block.buffer, 1);
+  if (STATE(step, entry) == VARIABLE_ATTACHED) symopt_hold(step->blocks[entry->region].buffer, 0);
+  STATE(step, entry) = VARIABLE_ATTACHED;
   symopt_place(step, entry->region, block);
   return SYMOPT_OK;
 }

@@ -268,7 +268,7 @@ void update_2(const void *tensors_at, const void *scalars_at, int64_t last,
     const double grad_norm_11 = __builtin_sqrt(v_10);
     const double eps_12 = scalars[t].h_eps;
     const double v_14 = max_norm_9 / (grad_norm_11 + eps_12);
-    const double clip_scale_16 = (v_14 < 1.0) | (v_14 != v_14) ? v_14 : 1.0;
+    const double clip_scale_16 = ((v_14 < 1.0) | (v_14 != v_14)) ? v_14 : 1.0;
     const double weight_decay_18 = scalars[t].h_weight_decay;
     const int64_t begin = chunk * tensors[t].chunk;
     const int64_t end = present_0 ? LESSER(begin + tensors[t].chunk, tensors[t].size) : begin;

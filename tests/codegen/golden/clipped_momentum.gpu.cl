@@ -261,7 +261,7 @@ __kernel void update_2(
     const double grad_norm_11 = sqrt(v_10);
     const double eps_12 = scalars[t].h_eps;
     const double v_14 = max_norm_9 / (grad_norm_11 + eps_12);
-    const double clip_scale_16 = (v_14 < 1.0) | (v_14 != v_14) ? v_14 : 1.0;
+    const double clip_scale_16 = ((v_14 < 1.0) | (v_14 != v_14)) ? v_14 : 1.0;
     const double weight_decay_18 = scalars[t].h_weight_decay;
     const long begin = chunk * tensors[t].chunk;
     const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
