@@ -44,7 +44,9 @@ INLINE void $NAME($T *p, $W x) {
 _HALVES = "__builtin_ia32_vextractf128_si256(($M)x, 0), __builtin_ia32_vextractf128_si256(($M)x, 1)"
 
 _STORE_UINT8 = f"""\
-#if GCC && $BYTES == 32
+#if GCC && $BYTES == 64
+  const VECTOR(char, 16) y = __builtin_ia32_pmovdb512_mask(($M)x, (VECTOR(char, 16)){{0}}, -1);
+#elif GCC && $BYTES == 32
   const VECTOR(short, 16) words = __builtin_ia32_packusdw128(
       {_HALVES});
   const VECTOR(char, 16) y = __builtin_ia32_packuswb128(words, words);
