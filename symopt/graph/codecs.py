@@ -114,11 +114,19 @@ def decode_8bit(xp: Any, kind: str, code: Block, scale: Block) -> Block:
     largest, shift, coarser = TAPERS[kind]
     above = (code << shift if kind == "square" else (code & largest) << shift).view(I32)
     knee = (largest << shift) - _KNEE
-    tapered = xp.minimum(above, (above << coarser) - ((knee << coarser) - knee))
-    bits = xp.maximum(tapered + ((scale.view(I32) << 23) - (largest << shift)), 0).view(U32)
+    lift = (knee << coarser) - knee
+    # Both are the lesser of two lines, and the first takes one operation less.
+    tapered = (
+        above + xp.minimum(above, knee)
+        if coarser == 1
+        else xp.minimum(above + lift, above << coarser)
+    )
+    bits = xp.maximum(tapered + ((scale.view(I32) << 23) - ((largest << shift) + lift)), 0).view(
+        U32
+    )
     if kind == "square":
         return xp.where(xp.equal(code, _INFINITE_SQUARE), _INFINITY, bits).view(F32)
-    return (xp.where(xp.equal(above, 0), 0, bits) | (code << 24 & _SIGN)).view(F32)
+    return (xp.where(above > 0, bits, 0) | (code << 24 & _SIGN)).view(F32)
 
 
 def size_of(x: Block) -> Block:
@@ -142,10 +150,10 @@ def encode_8bit(
     elif kind == "square":
         # Rules divide by the root, which coarse noise would raise on average: lean upward.
         lean = xp.minimum(random, ~random) >> _LEAN_SHIFT
-        dither = xp.where(below.view(I32) > _KNEE, random - lean, random) >> (32 - shift)
+        dither = (random - xp.where(below.view(I32) > _KNEE, lean, 0)) >> (32 - shift)
     else:
         dither = random >> (32 - shift)
     steps = xp.minimum((xp.minimum(below, far) + dither) >> shift, largest)
     if kind == "square":
-        return xp.where(size < 0, _INFINITE_SQUARE, largest - steps)
+        return (largest - steps) | ((size >> 31).view(U32) & _INFINITE_SQUARE)
     return (steps ^ largest) | (x.view(U32) >> 24 & 0x80)

@@ -30,7 +30,7 @@ from symopt.codegen.ir.statements import (
     values_in,
 )
 from symopt.codegen.ir.values import LANE_COUNT, LANES, ZERO, Access, Buffer, Value
-from symopt.codegen.passes.schedules import searches, sweeps, tiles
+from symopt.codegen.passes.schedules import induction, searches, strips, sweeps, thin_tiles, tiles
 from symopt.codegen.passes.schedules.searches import FIRST, LAST, first_chunk
 from symopt.codegen.passes.schedules.sweeps import ONE
 from symopt.codegen.target import Target
@@ -48,14 +48,19 @@ def for_cores(kernel: Function, target: Target) -> Function:
     (chunks,) = find(kernel.body, Chunks)
     code, loop, tile = chunks.body, *(next(find(chunks.body, k), None) for k in (RowLoop, Tile))
     buffers = [each.buffer for each in code if isinstance(each, Bind)]
+    is_thin = isinstance(tile, Tile) and tile.rows < target.tile_rows
     if tile is None and not (isinstance(loop, RowLoop) and loop.run):
         code = replace_each(code, Sweep, _prefetching_streams)
     code = replace_each(code, RowLoop, lambda each: _rows(each, buffers))
-    code = replace_each(code, Sweep, lambda each: _sweep(each, LANE_COUNT if loop is None else ONE))
+    code = replace_each(code, Sweep, induction.with_running_values)
+    groups = LANE_COUNT if loop is None or is_thin else ONE
+    code = replace_each(code, Sweep, lambda each: _sweep(each, groups))
     code = replace_each(code, SumRun, sweeps.sum_in_order)
     code = replace_each(code, Reduce, lambda r: sweeps.reduce_lanes(r.variable, r.op, r.value))
     code = replace_each(code, Once, lambda each: each.body)
-    if isinstance(tile, Tile):
+    if isinstance(tile, Tile) and is_thin:
+        code = thin_tiles.streamed(code, tile, lambda *span: _prefetch_span(buffers, *span))
+    elif isinstance(tile, Tile):
         code = tiles.in_registers(code, tile)
     chunks = replace(chunks, body=map_values(code, sweeps.with_scalar_groups, {}))
     if target.kind == "cpu":
@@ -84,8 +89,8 @@ def _by_tickets(chunks: Chunks) -> Code:
 
 
 def _sweep(sweep: Sweep, groups: Value) -> Code:
-    if sweeps.has_groups(sweep):
-        return sweeps.in_strips(sweep, sweep.begin, groups * GROUP, groups)
+    if strips.has_groups(sweep):
+        return strips.in_strips(sweep, sweep.begin, groups * GROUP, groups)
     return sweeps.in_blocks(sweep, sweep.begin, LANE_COUNT)
 
 
@@ -97,6 +102,15 @@ def _prefetching_streams(sweep: Sweep) -> Code:
     streams = (pair for pair in block_accesses(sweep.body).items() if pair[0].walk == "elements")
     ahead = [_prefetch(buffer, index, ZERO + _BYTES_AHEAD) for buffer, index in streams]
     return [replace(sweep, body=[*ahead, *sweep.body])]
+
+
+def _prefetch_span(buffers: list[Buffer], first: Value, count: Value) -> Code:
+    line = ir.variable("line")
+    return [
+        For(line, ZERO, count * x.dtype.itemsize, ZERO + _LINE, [_prefetch(x, first, line)], True)
+        for x in buffers
+        if x.walk == "elements"
+    ]
 
 
 def _prefetch_row(buffer: Buffer, row: Value, width: Value) -> Code:

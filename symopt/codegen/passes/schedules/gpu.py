@@ -28,7 +28,7 @@ from symopt.codegen.ir.statements import (
     substitute,
 )
 from symopt.codegen.ir.values import ZERO, Access, Buffer, Value
-from symopt.codegen.passes.schedules import searches, sweeps, tiles
+from symopt.codegen.passes.schedules import searches, strips, sweeps, tiles
 from symopt.codegen.passes.schedules.searches import FIRST, LAST, TASK, first_chunk
 from symopt.codegen.passes.schedules.sweeps import ONE
 from symopt.codegen.passes.schedules.tiles import BARRIER, THREAD
@@ -46,7 +46,7 @@ def for_work_groups(kernel: Function, target: Target) -> Function:
     code, size, lanes = chunks.body, target.group_size, target.lanes
     loop, tile = next(find(code, RowLoop), None), next(find(code, Tile), None)
     # Each sweep gives an element to the same thread, so that none reads what another writes.
-    in_strips = any(map(sweeps.has_groups, find(code, Sweep)))
+    in_strips = any(map(strips.has_groups, find(code, Sweep)))
     shared = {r.variable.dtype: None for r in find(code, Reduce) if r.scope != "group"}
     arrays: Code = [Allocate(_shared(dtype), ZERO + size) for dtype in shared]
     sharers = ir.const(size, INT32) if loop is None else ir.column("row_threads", chunks.tensor)
@@ -89,7 +89,7 @@ def _sweep(sweep: Sweep, lanes: int, in_strips: bool, any_start: bool) -> Code:
     unit = GROUP if in_strips else lanes
     first, step = sweep.begin + (_MEMBER * unit).astype(INT64), (_SHARERS * unit).astype(INT64)
     if in_strips:
-        return sweeps.in_strips(sweep, first, step, ONE, _ALIGNED)
+        return strips.in_strips(sweep, first, step, ONE, _ALIGNED)
     if not any_start:
         return sweeps.in_blocks(sweep, first, step, _ALIGNED)
     # What is left goes one element at a time, which takes a quarter of the code and registers.
