@@ -109,8 +109,8 @@ FAULTS = [
         "kernel: a sum of repeats ends early": ("each.run.last, ONE", "each.run.last - 1, ONE"),
         "kernel: two lanes are left unreduced": ("halving) > 1", "halving) > 2"),
     }),
-    *within("codegen/passes/schedules/sweeps.py", EIGHT_BIT, {
-        "kernel: a group's maximum misses blocks": ("range(_HALVINGS)", "range(1)"),
+    *within("codegen/passes/schedules/strips.py", EIGHT_BIT, {
+        "kernel: a group's maximum misses blocks": ("range(HALVINGS)", "range(1)"),
     }),
     *within("codegen/printers/host_helpers.py", GRAPHS, {
         "kernel: a masked store drops a lane": ("n; ++k) ((vol", "n - 1; ++k) ((vol"),
