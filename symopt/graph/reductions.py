@@ -18,6 +18,7 @@ from symopt.graph.node import (
     Tier,
     all_of,
     as_node,
+    broadcasts_to,
     cast,
     constant_value,
     derive,
@@ -140,7 +141,7 @@ def size(x: Node) -> Node:
 
 
 def _is_masked(x: Node) -> bool:
-    return any(condition.shape for condition in x.conditions)
+    return any(condition.shape for condition in _selecting(x, masks=True))
 
 
 def _ones(x: Node) -> Node:
@@ -229,8 +230,14 @@ def _from_gram_matrices(x: Node) -> tuple[Node, Node] | None:
 
 
 def _selecting(x: Node, masks: bool) -> tuple[Node, ...]:
-    """The conditions that say which of the elements of `x` there are."""
-    return tuple(c for c in x.conditions if not is_flag(c) and (masks or not c.shape))
+    """The conditions that say which of the elements of `x` there are.
+
+    A mask of elements says nothing about the sums of their rows.
+    """
+    fitting = (
+        c for c in x.conditions if not c.shape or (masks and broadcasts_to(c.shape, x.shape))
+    )
+    return tuple(c for c in fitting if not is_flag(c))
 
 
 def _predicate(x: Node, masks: bool) -> Node:
