@@ -1,6 +1,7 @@
 """A step through the exported C library, loaded into this process to take turns with the rest."""
 
 import ctypes
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -35,7 +36,8 @@ def exported_step(recipe: Recipe, tensors: Tensors) -> Step:
             raise RuntimeError(f"On {device.name}: {library.symopt_error(handle).decode()}")
 
     program = ctypes.byref(ctypes.c_char.in_dll(library, "symopt_exported"))
-    check(library.symopt_create(program, pointer(device.queue.int_ptr), None, ctypes.byref(handle)))
+    queue = device.threads if device.queue is None else pointer(device.queue.int_ptr)
+    check(library.symopt_create(program, queue, None, ctypes.byref(handle)))
     for weight, value in zip(weights, tensors.weights(), strict=True):
         data = pointer(value.ctypes.data)
         check(library.symopt_write(handle, weight.name.encode(), data, size(value.nbytes)))
@@ -50,9 +52,12 @@ def _built(program: so.Program) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as temporary:
         folder = program.export(Path(temporary, "step"), check_steps=0)
         (folder / "symopt_host_feeds.c").write_text(_FEEDS)
-        sources = sorted(folder.glob("symopt_*.c"))
-        command = ["cc", "-O2", "-shared", "-fPIC", "-o", "step.so", *map(str, sources)]
-        subprocess.run([*command, "-lOpenCL", "-lm"], cwd=folder, check=True)
+        is_plain = program.target.kind == "host"
+        flags = f"CFLAGS=-O2 {os.environ.get('CFLAGS', '-march=native')}"
+        subprocess.run(["make", "-s", flags, "build/libsymopt.a"], cwd=folder, check=True)
+        command = ["cc", "-shared", "-o", "step.so", *map(str, sorted(folder.glob("build/*.o")))]
+        libraries = ["-fopenmp" if is_plain else "-lOpenCL", "-lm"]
+        subprocess.run([*command, *libraries], cwd=folder, check=True)
         library = ctypes.CDLL(str(folder / "step.so"))
     library.symopt_error.restype = ctypes.c_char_p
     library.host_feeds.restype = ctypes.c_void_p
