@@ -10,13 +10,19 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
+import symopt as so
 import symopt.torch
 
-MODEL = "distilbert/distilgpt2"
 LENGTH = 64
 
 
-def losses(optimizer_class, data, steps, folder, resume=None):
+def losses(name, data, steps, folder, with_symopt, resume=None):
+    model = AutoModelForCausalLM.from_pretrained(name)
+    optimizer = torch.optim.AdamW, {"lr": 1e-4}
+    if with_symopt:
+        symopt.torch.lazy_gradients(model)
+        rule = so.chain(so.SkipNonFinite(), so.AdamW(lr=1e-4))
+        optimizer = symopt.torch.Optimizer, {"rule": rule}
     arguments = TrainingArguments(
         folder,
         max_steps=steps,
@@ -27,12 +33,7 @@ def losses(optimizer_class, data, steps, folder, resume=None):
         disable_tqdm=True,
         report_to=[],
     )
-    trainer = Trainer(
-        AutoModelForCausalLM.from_pretrained(MODEL),
-        arguments,
-        train_dataset=data,
-        optimizer_cls_and_kwargs=(optimizer_class, {"lr": 1e-4}),
-    )
+    trainer = Trainer(model, arguments, train_dataset=data, optimizer_cls_and_kwargs=optimizer)
     trainer.train(resume_from_checkpoint=resume)
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
@@ -40,17 +41,18 @@ def losses(optimizer_class, data, steps, folder, resume=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
-    steps = max(parser.parse_args().steps, 2)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    arguments = parser.parse_args()
+    name, steps = arguments.model, max(arguments.steps, 2)
 
-    tokens = AutoTokenizer.from_pretrained(MODEL)(topics["execmodel"], verbose=False)["input_ids"]
+    tokens = AutoTokenizer.from_pretrained(name)(topics["execmodel"], verbose=False)["input_ids"]
     rows = torch.tensor(tokens).unfold(0, LENGTH, LENGTH)
     data = [{"input_ids": row, "labels": row} for row in rows]
     with tempfile.TemporaryDirectory() as folder:
-        theirs = losses(torch.optim.AdamW, data, steps, folder)
-        ours = losses(symopt.torch.AdamW, data, steps, folder)
-        resumed = losses(
-            symopt.torch.AdamW, data, steps, folder, f"{folder}/checkpoint-{steps // 2}"
-        )
+        theirs = losses(name, data, steps, folder, with_symopt=False)
+        ours = losses(name, data, steps, folder, with_symopt=True)
+        halfway = f"{folder}/checkpoint-{steps // 2}"
+        resumed = losses(name, data, steps, folder, with_symopt=True, resume=halfway)
 
     print(f"{'step':>4} {'torch':>9} {'symopt':>9} {'resumed':>9}")
     for step, row in enumerate(zip(theirs, ours, resumed, strict=True), 1):

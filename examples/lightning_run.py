@@ -22,6 +22,9 @@ class Digits(lightning.LightningModule):
         torch.manual_seed(0)
         self.optimizer_class = optimizer_class
         self.layers = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+        if optimizer_class is symopt.torch.AdamW:
+            # Layers as small as these would be left alone without `max_tokens`.
+            symopt.torch.lazy_gradients(self, max_tokens=BATCH)
 
     def training_step(self, batch):
         images, labels = batch
