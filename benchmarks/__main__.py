@@ -25,7 +25,11 @@ def _parser() -> argparse.ArgumentParser:
         help=f"of {', '.join(SUITES)}; by default the short ones for the device",
     )
     add("-k", default="", metavar="PATTERN", help="only rows whose name matches this expression")
-    add("--device", default="host", help="host, cpu, gpu or part of a name that `symopt doctor` lists")
+    add(
+        "--device",
+        default="host",
+        help="host, cpu, gpu or part of a name that `symopt doctor` lists",
+    )
     add("--threads", type=int, default=available_cores(), help="cores for every contender")
     add("--quick", action="store_true", help="small sizes, only to check that rows run")
     add("--without", nargs="+", default=[], metavar="PEER", help="e.g. compile optax limit")

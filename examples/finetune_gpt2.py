@@ -73,7 +73,9 @@ def main():
         print(f"{step:4} {a:9.5f} {b:9.5f}")
     gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
     print(f"Largest difference from torch: {gap:.1e}.")
-    print(f"An iteration took {their_time * 1e3:.0f} ms with torch, and {our_time * 1e3:.0f} ms here.")
+    print(
+        f"An iteration took {their_time * 1e3:.0f} ms with torch, and {our_time * 1e3:.0f} ms here."
+    )
     if arguments.plot:
         plot(theirs, ours, arguments.plot)
 

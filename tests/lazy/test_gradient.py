@@ -170,6 +170,16 @@ def test_hooks_autograd_grad_and_higher_derivatives():
         assert_near(a, b)
 
 
+def test_no_gradient_shares_memory_with_what_the_caller_holds():
+    layer = nn.Linear(WIDTH, WIDTH)
+    layer.bias, kept = nn.Parameter(torch.zeros(1, WIDTH)), []
+    layer.weight.register_hook(kept.append)
+    with lazy_gradients(layer, max_tokens=4):
+        layer(torch.ones(1, WIDTH)).backward(slope := torch.ones(1, WIDTH))
+    clip_grad_norm_(layer.parameters(), 0.1)
+    assert (slope == 1).all() and (kept[0] == 1).all() and (layer.weight.grad < 1).all()
+
+
 def test_buffers_may_be_overwritten_after_backward():
     table, layer = nn.Embedding(9, WIDTH), nn.Linear(WIDTH, 5)
     ours, theirs = twins(nn.ModuleList([table, layer]).float())

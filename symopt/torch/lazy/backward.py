@@ -35,6 +35,11 @@ def mark(cost: Cost, token_axis: int, grads: tuple[Any, ...]) -> tuple[Tensor] |
     return (_marked(grad, cost, token_axis),)
 
 
+def unmark(made: tuple[Any, ...], given: object) -> tuple[Any, ...] | None:
+    """A node's hook. `addmm` hands its output's gradient on to an addend of the same shape."""
+    return (made[0].dense(), *made[1:]) if type(made[0]) is OutputGradient else None
+
+
 def _marked(grad: Tensor, cost: Cost, token_axis: int) -> Tensor:
     marked = OutputGradient(Contents(grad), grad.dtype)
     marked.cost, marked.token_axis = cost, token_axis

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from symopt.errors import InputError, SettingError
-from symopt.torch.lazy.backward import mark
+from symopt.torch.lazy.backward import mark, unmark
 from symopt.torch.lazy.cost import Cost
 
 # For each kind of node: the inputs that may be a weight, with the output's axis of tokens.
@@ -35,11 +35,14 @@ class LazyGradients:
             params = module.parameters(recurse)
             return [p for p in params if is_lazy(p) or (p.ndim == 2 and cost.covers(p.numel()))]
 
-        covered = matrices(model, True)
         # The layers too, as training code may call them directly or again during backward.
-        hooked = [m for m in model.modules() if matrices(m, False) or (m is model and covered)]
-        finder = _Finder(covered, cost)
-        self._hooks = [module.register_forward_hook(finder) for module in hooked]
+        found = {module: matrices(module, module is model) for module in model.modules()}
+        finder = _Finder(found[model], cost)
+        self._hooks = [
+            module.register_forward_hook(_ForwardHook(finder, own))
+            for module, own in found.items()
+            if own
+        ]
 
     def remove(self) -> None:
         """Later forward passes give plain gradients. Those that exist stay valid."""
@@ -69,21 +72,28 @@ def lazy_gradients(model: nn.Module, *, max_tokens: int | None = None) -> LazyGr
     return LazyGradients(model, Cost(max_tokens))
 
 
+class _ForwardHook:
+    def __init__(self, finder: "_Finder", weights: Iterable[Tensor]) -> None:
+        self._finder, self._weights = finder, list(map(weakref.ref, weights))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ForwardHook, (None, ())  # a copy of the model has other weights
+
+    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return
+        if any(getattr(weight(), "requires_grad", False) for weight in self._weights):
+            self._finder.search(output)
+
+
 class _Finder:
-    """A forward hook. It marks the nodes that it has seen, and so visits each only once."""
+    """It leaves a note on each node that it has seen, and so visits each only once."""
 
     def __init__(self, weights: Iterable[Tensor], cost: Cost) -> None:
         self._weights = weakref.WeakValueDictionary({id(weight): weight for weight in weights})
         self._cost = cost
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Finder, ((), self._cost)  # a copy of the model has other weights
-
-    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not self._weights:
-            return
-        if not any(weight.requires_grad for weight in self._weights.values()):
-            return
+    def search(self, output: Any) -> None:
         pending: list[Any] = [tensor.grad_fn for tensor in _tensors(output)]
         while pending:
             node = pending.pop()
@@ -94,6 +104,8 @@ class _Finder:
             for position, token_axis in _USES.get(node.name(), ()):
                 if self._is_weight(edges[position][0]):
                     node.register_prehook(partial(mark, self._cost, token_axis))
+                    if len(edges) == 3 and edges[0][0] is not None:
+                        node.register_hook(unmark)
                     break
 
     def _is_weight(self, node: Any) -> bool:
