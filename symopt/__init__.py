@@ -14,6 +14,7 @@ from symopt.errors import (
     SymoptError,
     WorkerError,
 )
+from symopt.graph.draws import random_normal, random_uniform
 from symopt.graph.functions import (
     abs,
     arctan,
@@ -42,6 +43,7 @@ from symopt.graph.functions import (
 from symopt.graph.graph import Graph
 from symopt.graph.indexing import lookup, one_hot
 from symopt.graph.layout import broadcast_to, reshape, transpose
+from symopt.graph.library import eigh, qr, sort_by
 from symopt.graph.networks import (
     cross_entropy,
     elu,
@@ -56,9 +58,11 @@ from symopt.graph.networks import (
     softplus,
 )
 from symopt.graph.node import Node
+from symopt.graph.orthogonal import orthogonalize
 from symopt.graph.outer import Outer
 from symopt.graph.products import matmul
 from symopt.graph.reductions import max, mean, min, norm, row_max, row_mean, row_sum, size, sum
+from symopt.graph.slices import concatenate
 from symopt.graph.sparse import SparseRows
 from symopt.optimizers import *  # noqa: F403
 from symopt.program import Program, lower

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from symopt.codegen.passes.body import Binding, Body, Instruction, Level, Place, Product
 from symopt.codegen.passes.kernel import Kernel
+from symopt.codegen.passes.library_calls import LibraryCall
 from symopt.codegen.passes.scratch import Scratch
+from symopt.codegen.passes.workspace import size_in_bytes
 from symopt.errors import InputError, near_matches
 from symopt.graph.coding import stored_bytes, stored_shape
 from symopt.graph.lengths import length_at
+from symopt.graph.library import routine_flops
 from symopt.graph.node import Node
 from symopt.graph.operations import OPERATIONS
 from symopt.graph.step import Step
@@ -27,6 +31,8 @@ _KEY_BYTES = 8
 @dataclass(frozen=True)
 class Cost:
     """A flop is one arithmetic operation or function on a float. Tables are not counted.
+
+    Work that runs only at some steps is counted as at a step where all of it runs.
 
     `state_bytes` is the memory of optimizer state, and `scratch_bytes` that of partial results,
     temporaries and outputs. A kernel's are what it touches, so they do not add up to a step's.
@@ -52,13 +58,18 @@ class _Indexed(NamedTuple):
 
 
 def program_cost(
-    step: Step, kernels: list[Kernel], scratch: Scratch, rows: RowCounts, batch: int
+    step: Step,
+    kernels: list[Kernel],
+    calls: list[LibraryCall],
+    scratch: Scratch,
+    rows: RowCounts,
+    batch: int,
 ) -> Cost:
     indexed = _indexed(step, rows, batch)
-    work = [_work(kernel, indexed, batch) for kernel in kernels]
+    work = [_work(kernel, indexed, batch) for kernel in kernels] + list(map(call_work, calls))
     flops, read, written = (sum(each[k] for each in work) for k in range(3))
     scratch_bytes = sum(scratch.sizes_at(batch).values())
-    return Cost(flops, read, written, len(work), _state_bytes(step.variables), scratch_bytes)
+    return Cost(flops, read, written, len(kernels), _state_bytes(step.variables), scratch_bytes)
 
 
 def kernel_costs(
@@ -67,13 +78,19 @@ def kernel_costs(
     """By the kernels' names, in launch order."""
     indexed, costs = _indexed(step, rows, batch), {}
     sizes = scratch.sizes_at(batch)
-    for kernel in kernels:
+    for kernel, launches in Counter(kernel.function for kernel in kernels).items():
         places = {place for binding in kernel.bindings for place in binding.places}
         state = _state_bytes(place.node for place in places if place.kind == "variable")
         regions = {scratch.locate(place)[0] for place in places}
         scratch_bytes = sum(sizes.get(region, 0) for region in regions)
-        costs[kernel.name] = Cost(*_work(kernel, indexed, batch), 1, state, scratch_bytes)
+        costs[kernel.name] = Cost(*_work(kernel, indexed, batch), launches, state, scratch_bytes)
     return costs
+
+
+def call_work(call: LibraryCall) -> tuple[int, int, int]:
+    """Flops, bytes read and bytes written."""
+    flops = routine_flops(call.results[0].routine.name, call.arguments[0].shape)
+    return flops, sum(map(size_in_bytes, call.arguments)), sum(map(size_in_bytes, call.results))
 
 
 def _indexed(step: Step, rows: RowCounts, batch: int) -> dict[Node, _Indexed]:
@@ -152,6 +169,8 @@ def _elements_read(
             elif isinstance(each.attr, Product) and each.attr.thin:
                 width = binding.factors[number == each.attr.right]
                 counts[number] = width * _depth(each, binding, batch)
+            elif each.op == "window":
+                counts[number] = min(visits[each.level], whole)
             elif each.op == "product":
                 counts[number] = whole
             elif each.op == "lookup" or binding.places[number].kind == "partials":

@@ -3,6 +3,7 @@
 Every back end and the export read it, and none of them works out a position for itself.
 """
 
+import bisect
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ import numpy as np
 from symopt.codegen.passes.body import Place
 from symopt.codegen.passes.hoisting import HOST_LEAVES, HostBatch
 from symopt.codegen.passes.kernel import Kernel
-from symopt.codegen.passes.scratch import READBACKS, REDUCTIONS, Region
+from symopt.codegen.passes.library_calls import LibraryCall
+from symopt.codegen.passes.scratch import READBACKS, REDUCTIONS, Region, Scratch
 from symopt.codegen.program import LoweredStep
 from symopt.graph.evaluate import needed_inputs
-from symopt.graph.node import DType, Node, Tier, constant_value
+from symopt.graph.node import INT32, DType, Node, Tier, constant_value
 from symopt.graph.settings import Cell
 from symopt.graph.tensor import Array
 
@@ -57,6 +59,15 @@ class Exchange(NamedTuple):
     nodes: list[Node]
     local_offsets: list[int]
     global_offsets: list[int]
+
+
+class PlannedCall(NamedTuple):
+    """A library call. Each of its arrays has a node, a region and a byte offset there."""
+
+    before: int  # the first launch that may need it
+    predicate_at: int
+    arguments: list[tuple[Node, int, int]]
+    results: list[tuple[Node, int, int]]
 
 
 class Output(NamedTuple):
@@ -127,6 +138,8 @@ class LaunchPlan:
             )
             for node in step.outputs
         ]
+        stages = [kernel.stage for kernel in kernels]
+        self.calls = [self._call(call, stages, scratch) for call in program.calls]
         self.calculations = [self._calculation(batch, kernels) for batch in program.host.batches]
         self.exchanges = list(_exchanges(program))
         self.readback_region, self.reduction_region = map(self._region, (READBACKS, REDUCTIONS))
@@ -168,6 +181,15 @@ class LaunchPlan:
         first_chunks = table[:, operands].tolist()
         return Launch(kernel.name, *tables, first_chunks, words[:rows, :operands], regions, offsets)
 
+    def _call(self, call: LibraryCall, stages: list[int], scratch: Scratch) -> PlannedCall:
+        def arrays(nodes: Iterable[Node], places: list[Place]) -> list[tuple[Node, int, int]]:
+            located = zip(nodes, map(scratch.locate, places), strict=True)
+            return [(node, self._region(region), offset) for node, (region, offset) in located]
+
+        before = bisect.bisect(stages, call.stage)
+        reads, writes = arrays(call.arguments, call.reads), arrays(call.results, call.writes)
+        return PlannedCall(before, self._value(), reads, writes)
+
     def _calculation(self, batch: HostBatch, kernels: list[Kernel]) -> Calculation:
         members: list[Any] = batch.members
         ops = [each.op for each in batch.instructions if each.op in HOST_LEAVES]
@@ -175,6 +197,9 @@ class LaunchPlan:
         for column, nodes in enumerate(zip(*batch.leaves, strict=True)):
             found = {node: self._leaf(ops[column], node) for node in dict.fromkeys(nodes)}
             leaves_at[:, column] = list(map(found.__getitem__, nodes))
+        if batch.destination == "predicates":
+            flags_at = np.array([[self.calls[member].predicate_at] for member in members])
+            return Calculation(batch, leaves_at, flags_at, [INT32])
         if batch.kernel is None:
             to_variables = batch.destination == "variables"
             ends = [self.assigned[m] if to_variables else self.outputs[m].value_at for m in members]

@@ -9,10 +9,12 @@ from symopt.codegen.passes.body import Binding, Body, Place, combine, extract
 from symopt.codegen.passes.fusion import Fusion, too_many_kernels
 from symopt.codegen.passes.hoisting import HostProgram
 from symopt.codegen.passes.kernel import Kernel
+from symopt.codegen.passes.library_calls import library_calls
 from symopt.codegen.passes.parts import with_parts
 from symopt.codegen.passes.schedules import scheduled
 from symopt.codegen.passes.scratch import Scratch
 from symopt.codegen.passes.verify import verify
+from symopt.codegen.passes.workspace import take_turns
 from symopt.codegen.printers.host import host_source
 from symopt.codegen.printers.opencl import opencl_source
 from symopt.codegen.printers.triton import triton_source
@@ -43,8 +45,13 @@ class LoweredStep:
             passes = [(with_parts(*each, largest), each[1]) for each in passes]
         passes += [combine(node, fusion.flow.ready[node] - 1) for node in fusion.combined]
         self._note_counts([binding for _, binding in passes])
+        calls = library_calls(fusion)
+        workspace = take_turns(passes, calls, fusion, target.largest_buffer)
+        self.calls = sorted(calls, key=lambda call: call.stage)
         self.kernels = _batch(passes, target)
-        self.scratch = Scratch(self.kernels, fusion.term_of, self.host.readbacks, fusion.exchanges)
+        self.scratch = Scratch(
+            self.kernels, calls, workspace, fusion.term_of, self.host.readbacks, fusion.exchanges
+        )
         # By the stage that needs them: the host gets these from other processes before it starts.
         self.exchanges: dict[int, list[Node]] = {}
         for node in fusion.exchanges:
@@ -52,14 +59,21 @@ class LoweredStep:
         for kernel in self.kernels:
             fields = [field.nodes for field in kernel.fields.values()]
             self.host.add_scalars(kernel.number, zip(*fields, strict=True))
-        verify(self.kernels)
+        for number, call in enumerate(self.calls):
+            self.host.add_predicate(number, call.predicate)
+        verify(self.kernels, calls)
         if not target.fp64:
             self._refuse_float64()
 
     @cached_property
+    def functions(self) -> list[Kernel]:
+        """The kernels that are compiled, each with the bindings of all its launches."""
+        return list(dict.fromkeys(kernel.function for kernel in self.kernels))
+
+    @cached_property
     def source(self) -> str:
         """In the target's language: OpenCL C 1.2, C or Triton."""
-        return _PRINTERS[self.target.kind](scheduled(self.kernels, self.target), self.target)
+        return _PRINTERS[self.target.kind](scheduled(self.functions, self.target), self.target)
 
     @cached_property
     def cost(self) -> Cost:
@@ -68,7 +82,7 @@ class LoweredStep:
 
     def cost_for(self, rows: RowCounts = None, batch: int = 1) -> Cost:
         """What one step does when each sparse gradient lists this many different rows."""
-        return program_cost(self.step, self.kernels, self.scratch, rows, batch)
+        return program_cost(self.step, self.kernels, self.calls, self.scratch, rows, batch)
 
     def kernel_costs(self, rows: RowCounts = None, batch: int = 1) -> dict[str, Cost]:
         """The cost of each kernel, by name."""
@@ -103,9 +117,18 @@ def _batch(passes: list[tuple[Body, Binding]], target: Target) -> list[Kernel]:
     batches: dict[tuple[int, Body], list[Binding]] = {}
     for body, binding in sorted(passes, key=lambda each: each[1].stage):
         batches.setdefault((binding.stage, body), []).append(binding)
-    if len(batches) > MOST_KERNELS:
-        raise too_many_kernels(len(batches))
-    return [
+    kernels = [
         Kernel(number, body, bindings, target)
         for number, ((_, body), bindings) in enumerate(batches.items())
     ]
+    alike: dict[tuple[Body, bool], list[Kernel]] = {}
+    for kernel in kernels:
+        alike.setdefault((kernel.body, kernel.combines), []).append(kernel)
+    if len(alike) > MOST_KERNELS:
+        raise too_many_kernels(len(alike))
+    for same in (same for same in alike.values() if len(same) > 1):
+        bindings = [binding for kernel in same for binding in kernel.bindings]
+        shared = Kernel(same[0].number, same[0].body, bindings, target)
+        for kernel in same:
+            kernel.shared = shared
+    return kernels

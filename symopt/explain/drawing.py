@@ -23,7 +23,9 @@ digraph step {
 def dot_source(program: LoweredStep) -> str:
     """A kernel that serves many tensors is drawn once."""
     drawing = _Drawing()
-    return "\n".join([_STYLE, *(line for k in program.kernels for line in drawing.lines(k)), "}\n"])
+    return "\n".join(
+        [_STYLE, *(line for k in program.functions for line in drawing.lines(k)), "}\n"]
+    )
 
 
 def _label(*lines: str) -> str:
@@ -105,6 +107,8 @@ def _box(name: str, kernel: Kernel, operand: int, prime: str) -> str:
 
 
 def _operation(kernel: Kernel, index: int, each: Instruction) -> str:
+    if each.op == "position":
+        return f"{_label(each.op)}, shape=plaintext"
     node = kernel.bindings[0].nodes[index]
     if each.op == "scalar":
         literal = kernel.literals.get(each.attr)

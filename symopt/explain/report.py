@@ -1,11 +1,13 @@
 """A program as text."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from symopt.codegen.cost import Cost, RowCounts
+from symopt.codegen.cost import Cost, RowCounts, call_work
 from symopt.codegen.passes.kernel import Kernel
 from symopt.codegen.program import LoweredStep
 from symopt.explain.names import counted, operand_name, sweep_of
+from symopt.graph.node import is_flag
 from symopt.symbolic.equations import Equations
 
 
@@ -14,6 +16,7 @@ def report(program: LoweredStep, rows: RowCounts, batch: int) -> str:
     sections = {
         "Equations": Equations(step.assignments.values(), step.outputs).text.splitlines(),
         f"Kernels ({program.target.kind.upper()} schedule)": _kernels(program, rows, batch),
+        **({"Library calls": _calls(program)} if program.calls else {}),
         "Cost of a step": _totals(program, rows, batch),
     }
     return "\n\n".join(
@@ -25,17 +28,32 @@ def report(program: LoweredStep, rows: RowCounts, batch: int) -> str:
 def _kernels(program: LoweredStep, rows: RowCounts, batch: int) -> Iterator[str]:
     costs = program.kernel_costs(rows, batch)
     table = [("kernel", "walks", "tensors", "flops", "bytes read", "bytes written")]
-    for kernel in program.kernels:
+    for kernel in program.functions:
         cost = costs[kernel.name]
         numbers = (len(kernel.bindings), cost.flops, cost.bytes_read, cost.bytes_written)
         table.append((kernel.name, sweep_of(kernel), *(f"{n:,}" for n in numbers)))  # type: ignore[arg-type]
     heading, *lines = _aligned(table, left=2)
     yield heading
-    for kernel, line in zip(program.kernels, lines, strict=True):
+    for kernel, line in zip(program.functions, lines, strict=True):
         yield line
         read = _names(kernel, (k for each in kernel.body.instructions for k in each.reads))
         written = _names(kernel, (store.operand for store in kernel.body.stores))
         yield f"    {read or 'host scalars'} -> {written}"
+
+
+def _calls(program: LoweredStep) -> list[str]:
+    table = [["routine", "shape", "runs", "calls", "flops of each"]]
+    kinds = Counter(
+        (
+            call.results[0].routine.name,
+            str(call.arguments[0].shape),
+            "under a flag" if any(map(is_flag, call.flags)) else "always",
+            f"{call_work(call)[0]:,}",
+        )
+        for call in program.calls
+    )
+    table += [[*kind[:3], f"{count:,}", kind[3]] for kind, count in kinds.items()]
+    return _aligned(table, left=3)
 
 
 def _names(kernel: Kernel, operands: Iterable[int]) -> str:

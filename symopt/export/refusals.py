@@ -19,6 +19,11 @@ REFUSED: list[tuple[Callable[[Node], bool], str]] = [
         "The input {node.name!r} is fed as `Outer`, which the C library does not take. "
         "Make it with `graph.input`, and feed the product.",
     ),
+    (
+        lambda node: node.op == "library",
+        "This step uses {node.routine.name}, for which the host calls a library. An export "
+        "stands alone, so it cannot hold that.",
+    ),
 ]
 
 

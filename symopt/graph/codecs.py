@@ -61,6 +61,14 @@ def noise(key: tuple[Block, Block], stream: int, first: Block, offsets: Block) -
     return _mix(offsets * _GOLDEN_RATIO + (first * _GOLDEN_RATIO + term)) * factor
 
 
+def uniform(salt: Block, count: Block, position: Block) -> Block:
+    """A float32 in [0, 1) for each position, independent of all others. The arguments are int64."""
+    key = _mix(_mix(_mix(count.astype(U32)) ^ salt.astype(U32)) + (count >> 32).astype(U32))
+    place = position.astype(U32) * _GOLDEN_RATIO + (position >> 32).astype(U32)
+    bits = _mix(_mix(place + key) ^ _mix(key + salt.astype(U32)))
+    return (bits >> 9 | 127 * _BINADE).view(F32) - 1.0
+
+
 def _mix(x: Block) -> Block:
     """The "lowbias32" integer hash, without its last shift."""
     x = (x ^ (x >> 16)) * 0x7FEB352D

@@ -1,12 +1,15 @@
 """The NumPy evaluator: the meaning of a graph, and the reference for every kernel."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from symopt.graph.codecs import uniform
 from symopt.graph.coding import decode, encode, noise, stream_of
 from symopt.graph.lengths import length_at, shape_at
+from symopt.graph.library import run_routine
 from symopt.graph.node import TRANSPARENT, Node, Tensor, constant_value
 from symopt.graph.operations import IDENTITIES, OPERATIONS
 from symopt.graph.outer import Outer, evaluate_gram, formed
@@ -127,6 +130,13 @@ def _compute(node: Node, args: list[Any], batch: int) -> Any:
             return args[0].reshape(shape_at(node.shape, batch))
         case "transpose":
             return args[0].transpose(node.axes)
+        case "window":
+            return _window(node, args[0], batch)
+        case "library":
+            return run_routine(node.routine, args)[node.routine.result]
+        case "random":
+            shape = shape_at(node.shape, batch)
+            return uniform(args[0], args[1], np.arange(math.prod(shape))).reshape(shape)
         case "product":
             return _product(node, args, batch)
         case "lookup":
@@ -153,6 +163,15 @@ def _compute(node: Node, args: list[Any], batch: int) -> Any:
             op, first = node.reduction.op, node.reduction.first_axis
             return _reduce(op, args[0], axis=tuple(range(first, node.ndim)), keepdims=True)
     return OPERATIONS[node.op].numpy(*args)
+
+
+def _window(node: Node, x: Array, batch: int) -> Array:
+    axis, start = node.window
+    positions = np.arange(start, start + node.shape[axis])
+    inside = (positions >= 0) & (positions < x.shape[axis])
+    result = np.full(shape_at(node.shape, batch), -0.0, node.dtype)
+    result[(slice(None),) * axis + (inside,)] = x.take(positions[inside], axis)
+    return result
 
 
 def _product(node: Node, factors: list[Array], batch: int) -> Array:

@@ -1,12 +1,14 @@
 """Activations and losses. Each is a few operations, so its gradient follows by itself."""
 
+import functools
 import math
+import operator
 
 from symopt.errors import GraphError
 from symopt.graph import reductions
-from symopt.graph.functions import exp, expm1, log, log1p, stop_gradient, tanh, where
+from symopt.graph.functions import equal, exp, expm1, log, log1p, stop_gradient, tanh, where
 from symopt.graph.indexing import one_hot
-from symopt.graph.node import Node, as_node
+from symopt.graph.node import Node, Shape, as_node
 
 
 def relu(x: Node) -> Node:
@@ -61,14 +63,44 @@ def mean_squared_error(prediction: Node, target: Node) -> Node:
     return reductions.mean((prediction - target) ** 2)
 
 
-def cross_entropy(logits: Node, labels: Node, *, label_smoothing: float = 0.0) -> Node:
-    """The mean over examples, with classes on the last axis. `labels` is an integer input."""
+def cross_entropy(
+    logits: Node,
+    labels: Node,
+    *,
+    label_smoothing: float = 0.0,
+    class_weights: Node | None = None,
+    example_weights: Node | None = None,
+) -> Node:
+    """The mean over examples, with classes on the last axis. `labels` is an integer input.
+
+    With weights it is a weighted mean, as in torch: an example counts by its own weight times that
+    of its label. If no example counts, the loss is zero.
+    """
     if not logits.shape or as_node(labels, logits.graph).shape != logits.shape[:-1]:
         raise GraphError(f"The labels {labels!r} must be one for each row of {logits!r}.")
     if not 0 <= label_smoothing <= 1:
         raise GraphError(f"label_smoothing must be in [0, 1], but is {label_smoothing!r}.")
     classes, scores = logits.shape[-1], log_softmax(logits)
-    terms = where(one_hot(labels, classes), scores, 0.0)
+    is_label = one_hot(labels, classes)
+    terms = where(is_label, scores, 0.0)
     if label_smoothing:
         terms = (1 - label_smoothing) * terms + label_smoothing / classes * scores
-    return -reductions.sum(terms) / reductions.size(labels)
+    factors = []
+    if class_weights is not None:
+        factors.append(_weights("class_weights", class_weights, (classes,), logits))
+    if example_weights is not None:
+        factors.append(
+            _weights("example_weights", example_weights, labels.shape, logits)[..., None]
+        )
+    if not factors:
+        return -reductions.sum(terms) / reductions.size(labels)
+    weights = stop_gradient(functools.reduce(operator.mul, factors))
+    counted = reductions.sum(where(is_label, weights, 0.0))
+    total = reductions.sum(where(equal(weights, 0), 0.0, weights * terms))
+    return -total / where(equal(counted, 0), 1.0, counted)
+
+
+def _weights(name: str, weights: Node, shape: Shape, logits: Node) -> Node:
+    if as_node(weights, logits.graph).shape != shape:
+        raise GraphError(f"{name} for {logits!r} need the shape {shape}, but are {weights!r}.")
+    return weights

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -71,6 +72,22 @@ class Contraction(NamedTuple):
         return math.prod(shape[: self.split]), math.prod(shape[self.split :])
 
 
+class Window(NamedTuple):
+    axis: int
+    start: int  # the position in the argument of the first element; it may lie outside
+
+
+class Routine(NamedTuple):
+    """What the host calls for a `library` node, and which of the results the node is."""
+
+    name: str
+    function: Callable[..., tuple[Any, ...]]  # of the arguments as arrays, and then the options
+    options: tuple[Any, ...] = ()
+    is_collective: bool = False  # every rank must make such calls, and in the same order
+    turn: int | None = None  # collective calls of one turn go together, and after all without one
+    result: int = 0
+
+
 class Assignment(NamedTuple):
     variable: Node
     conditions: tuple[Node, ...]  # it happens where all of them hold
@@ -96,6 +113,7 @@ class NodeTable:
         self.unguarded: dict[Node, Node] = {}
         # Nodes that are built so that flushing subnormals changes them no more than rounding does.
         self.flush_safe: set[Node] = set()
+        self.draws: Counter[str] = Counter()  # of random numbers, by the tensor they are for
 
     def label(self, node: Node, label: str) -> Node:
         """Give `node` a name in kernels and equations."""
@@ -114,6 +132,7 @@ class Node(Operators):
       `indexed_rows` (a sparse or integer input: which rows does it name?), `batch` (the batch size)
     - `cast` (a dtype), `call` and `check` (a host function), `stop_gradient`
     - `reshape`, `broadcast`, `transpose` (the order of axes), `product` (a `Contraction`)
+    - `window` (a `Window`), `library` (a `Routine`), `random` with the arguments (salt, count)
     - `lookup` (is its gradient sparse?), `scatter`, `one_hot`: the last argument holds indices
     - `row_reduce` (operation, first reduced axis), `reduce` (operation, conditions) with the
       arguments (tensor, predicate), `total` (operation) over scalars, `exchange` (operation, a
@@ -159,6 +178,18 @@ class Node(Operators):
     def contraction(self) -> Contraction:
         """Of `product`."""
         assert isinstance(self.attr, Contraction)
+        return self.attr
+
+    @property
+    def window(self) -> Window:
+        """Of `window`."""
+        assert isinstance(self.attr, Window)
+        return self.attr
+
+    @property
+    def routine(self) -> Routine:
+        """Of `library`."""
+        assert isinstance(self.attr, Routine)
         return self.attr
 
     @property

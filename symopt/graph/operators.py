@@ -17,7 +17,7 @@ class Functions(NamedTuple):
     elementwise: Callable[..., Any]
     power: Callable[..., Any]
     matmul: Callable[..., Any]
-    lookup: Callable[..., Any]
+    subscript: Callable[..., Any]
     reshape: Callable[..., Any]
     transpose: Callable[..., Any]
     sum: Callable[..., Any]
@@ -46,10 +46,10 @@ class Operators:
     def __rmatmul__(self, other: Self) -> Self:
         return self.graph.functions.matmul(other, self)
 
-    def __getitem__(self, indices: Self) -> Self:
-        if not isinstance(indices, Operators):
-            raise GraphError(f"{self!r} cannot be sliced: [] looks up rows by an integer input.")
-        return self.graph.functions.lookup(self, indices)
+    def __getitem__(self, key: Any) -> Self:
+        return self.graph.functions.subscript(self, key)
+
+    __iter__ = None  # or Python would iterate by subscripts
 
     def sum(self, axis: int | Shape | None = None, *, keepdims: bool = False) -> Self:
         return self.graph.functions.sum(self, axis, keepdims=keepdims)

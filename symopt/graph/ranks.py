@@ -30,15 +30,22 @@ class Spread:
 
 
 def spread_of(x: Node) -> Spread | None:
-    """How the tensors that `x` is computed from, element by element, are spread."""
-    spreads: dict[Node, Spread] = x.graph.spreads
+    """How the tensors that `x` is computed from, element by element, are spread.
+
+    The search ends at any node that has an entry in `graph.spreads`, where None means replicated.
+    """
+    spreads: dict[Node, Spread | None] = x.graph.spreads
     stack, seen = [x] if spreads else [], {x}
     while stack:
         node = stack.pop()
         if node.op in ("total", "exchange"):
             continue
+        if node in spreads and node.op not in ("variable", "input"):
+            if spreads[node] is not None:
+                return spreads[node]
+            continue
         if node.op in ("variable", "input"):
-            spread = spreads.get(weight_of(node))
+            spread = spreads.get(node, spreads.get(weight_of(node)))
             if spread is not None and (node.shape or spread.full_shape is None):
                 return spread
         operands = node.args[:1] if node.op == "carry" else node.args

@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from operator import call
@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from symopt.codegen.plan import WORD, Exchange, LaunchPlan, Output
+from symopt.codegen.plan import WORD, Exchange, LaunchPlan, Output, PlannedCall
 from symopt.errors import DeviceError
 from symopt.graph.lengths import is_batched, length_at, shape_at
+from symopt.graph.library import run_routine
 from symopt.graph.node import FLOAT64, INT64, DType, Node
 from symopt.graph.outer import Outer
 from symopt.graph.ranks import exchange
@@ -24,6 +25,7 @@ from symopt.runtime.backend import Device, Runner, Timings
 from symopt.runtime.feeds import indices_on_host, on_host
 from symopt.runtime.keys import HEADER, sorted_keys
 from symopt.runtime.memory import Block, view
+from symopt.runtime.process import interrupt_deferred
 from symopt.runtime.scalars import Calculator, selection
 from symopt.runtime.store import Store
 
@@ -203,14 +205,26 @@ class Launcher(Runner):
 
     def _step(self) -> None:
         self._prepare_tables()
+        if not self._plan.calls:
+            self._launch_all(self._plan.exchanges)  # no variable is written before the last one
+            return
+        due = [each for each in self._plan.calls if self._image[each.predicate_at]]
+        pauses: list[Exchange | PlannedCall] = [*self._plan.exchanges, *due]
+        with interrupt_deferred():  # some tensors are stored before the calls of others
+            self._launch_all(sorted(pauses, key=lambda pause: pause.before))
+
+    def _launch_all(self, pauses: Sequence[Exchange | PlannedCall]) -> None:
         done = 0
-        for message in self._plan.exchanges:  # no launch before the last one writes a variable
+        for pause in pauses:
             try:
-                list(map(call, self._calls_or_timed(done, message.before)))
+                list(map(call, self._calls_or_timed(done, pause.before)))
             finally:
                 self._wait()
-            self._exchange(message)
-            done = message.before
+            if isinstance(pause, Exchange):
+                self._exchange(pause)
+            else:
+                self._call_library(pause)
+            done = pause.before
         calls = self._calls_or_timed(done, len(self._plan.launches))
         results: list[Any] = []
         try:
@@ -257,6 +271,19 @@ class Launcher(Runner):
         combined = exchange(message.nodes, local)
         for offset, value in zip(message.global_offsets, combined, strict=True):
             self._memory.upload(block.part(offset), np.array(value))
+
+    def _call_library(self, planned: PlannedCall) -> None:
+        arrays = []
+        for node, region, offset in planned.arguments:
+            block = self._blocks[region].part(offset)
+            if self._memory.is_host:
+                arrays.append(view(block, node.shape, node.dtype))
+            else:
+                arrays.append(np.empty(node.shape, node.dtype))
+                self._memory.download(block, arrays[-1])
+        results = run_routine(planned.results[0][0].routine, arrays)
+        for node, region, offset in planned.results:
+            self._memory.upload(self._blocks[region].part(offset), results[node.routine.result])
 
     def _output(self, output: Output) -> Array | None:
         node = output.node

@@ -19,6 +19,7 @@ from symopt.graph.lengths import Shape
 from symopt.graph.node import BOOL, Contraction, Node, Tier, as_node, cast, constant, reachable
 from symopt.graph.operations import OPERATIONS
 from symopt.graph.products import product
+from symopt.graph.slices import window
 
 
 def grad(loss: Node, variables: Iterable[Node | str]) -> list[Node]:
@@ -92,7 +93,7 @@ def _pull(node: Node, position: int, adjoint: Node) -> Node:
         part = adjoint if node.op == "broadcast" else pulled_back(node, position, adjoint)
         return _unbroadcast(part, node.shape, node.args[position].shape)
     if node.op not in _PULLS:
-        kind = "an update" if node.op == "assign" else node.op
+        kind = node.routine.name if node.op == "library" else node.op.replace("assign", "an update")
         raise GraphError(f"There is no gradient through {kind}, at {node!r}. Use stop_gradient.")
     return _PULLS[node.op](node, position, adjoint)
 
@@ -168,6 +169,11 @@ def _transpose(node: Node, position: int, adjoint: Node) -> Node:
     return transpose(_full(node, adjoint), np.argsort(node.axes)) if adjoint.shape else adjoint
 
 
+def _window(node: Node, position: int, adjoint: Node) -> Node:
+    axis, start = node.window
+    return window(_full(node, adjoint), axis, -start, node.args[0].shape[axis])
+
+
 _PULLS: dict[str, Callable[[Node, int, Node], Node]] = {
     **dict.fromkeys(("cast", "carry", "when"), lambda node, position, adjoint: adjoint),
     "lookup": _lookup,
@@ -178,4 +184,5 @@ _PULLS: dict[str, Callable[[Node, int, Node], Node]] = {
     "scatter": lambda node, position, adjoint: lookup(_full(node, adjoint), node.args[1]),
     "total": _total,
     "transpose": _transpose,
+    "window": _window,
 }

@@ -15,6 +15,7 @@ from symopt.symbolic.notation import Term
 _TRANSPARENT = ("cast", "carry", "when", "check", "keyed", "refined", "broadcast")
 _IMPLIED = ("present", "indexed_rows")  # conditions that go without saying
 _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min"}
+_RESULTS = {"eigh": ("eigenvalues", "eigenvectors"), "qr": ("q_factor", "r_factor")}
 _LONG, _TOO_LONG = 24, 120  # lengths at which a shared, and then any, expression gets a name
 _LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 
@@ -91,6 +92,10 @@ def _is_mean(node: Node) -> bool:
     total, count = node.args[0], _shown(node.args[1])
     is_sum = total.op in ("reduce", "row_reduce") and total.reduction.op == "add"
     return is_sum and count.op == "size" and count.attr == quotient(total.args[0].size, total.size)
+
+
+def _number(whole: int) -> Term:
+    return notation.number(float(whole))
 
 
 def _product(node: Node, factors: list[Term]) -> Term:
@@ -185,6 +190,15 @@ class _Printer:
                 return _product(node, args)
             case "transpose" if node.ndim == 2:
                 return notation.transposed(args[0])
+            case "window":
+                axis, start = node.window
+                bounds = (axis, start, start + node.shape[axis])
+                return notation.function("window", [*args, *map(_number, bounds)])
+            case "library":
+                name, result = node.routine.name, node.routine.result
+                return notation.function(_RESULTS.get(name, [name])[result], args)
+            case "random":
+                return notation.function("uniform", args[1:])
             case "exchange":
                 return notation.function(f"{_REDUCTIONS[node.reduction.op]}_over_ranks", args)
             case "call":

@@ -214,7 +214,6 @@ def test_random_graphs_as_kernels(schedule, effort):
         (lambda w, x, i: w @ x, r"'w'.*'x'.*4 is not 3"),
         (lambda w, x, i: w @ x.reshape(4, 3, 1), "a matrix or vector"),
         (lambda w, x, i: w[x], "Indices and labels come from"),
-        (lambda w, x, i: w[:, 0], "'w'.* cannot be sliced"),
         (lambda w, x, i: w[i + 1], "Indices and labels come from"),
         (lambda w, x, i: so.cross_entropy(w, i), "one for each row"),
         (lambda w, x, i: so.mean_squared_error(w, x.T), "does not have the shape"),

@@ -8,13 +8,23 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
-from symopt.codegen.passes.dataflow import is_resident, keeps_blocks, value_args
+from symopt.codegen.passes.dataflow import is_addressable, keeps_blocks, value_args
 from symopt.codegen.passes.fusion import Pass, Result, is_one_row
 from symopt.errors import GraphError
 from symopt.graph.coding import is_blocked, stream_of
 from symopt.graph.graph import graph_of
 from symopt.graph.lengths import is_batched, length_at
-from symopt.graph.node import INT64, TRANSPARENT, DType, Node, Shape, Tier, broadcasts_to, row_shape
+from symopt.graph.node import (
+    INT64,
+    TRANSPARENT,
+    DType,
+    Node,
+    Shape,
+    Tier,
+    broadcasts_to,
+    length_node,
+    row_shape,
+)
 from symopt.graph.outer import most_gram_tokens
 
 
@@ -66,6 +76,9 @@ class Instruction(NamedTuple):
     - `load` (an operand) and `product` (a `Product`), whose arguments say whether there is
       anything to read
     - `gram` (a `Product`) and `gram_diagonal`, with such arguments too
+    - `position` of an element in a value, with the (inner, extent, stride) of any broadcast
+    - `window` (an operand), with a position, its rows, their length, that of the operand's rows, a
+      shift and then such arguments; `random` of a salt, a count and a position
     - `lookup` (a table operand), with a row's index and then such arguments; `one_hot` of an index
     - `indexed` (a keys operand), `merge` (a keys operand and a values operand)
     """
@@ -83,7 +96,7 @@ class Instruction(NamedTuple):
             return tuple(number for number in self.attr[:2] if number is not None)
         if self.op == "merge":
             return (self.attr[1],)
-        return (self.attr,) if self.op in ("load", "lookup") else ()
+        return (self.attr,) if self.op in ("load", "lookup", "window") else ()
 
 
 class Write(NamedTuple):
@@ -214,6 +227,14 @@ class _Extraction:
         match node.op:
             case "reduce" | "total" | "exchange":
                 return self._load(Place("reduced", node), node)
+            case "library":
+                return self._load(Place("temporary", node), node)
+            case "window":
+                return self._window(node, args)
+            case "random":
+                position = self._position(node)
+                level = self._instructions[position].level
+                return self._emit("random", (*args, position), None, node, level)
             case "indexed_rows":
                 return self._emit("indexed_rows", (), self._keys(node), node, Level.ROW)
             case "input" if node.tensor.is_outer:
@@ -229,7 +250,7 @@ class _Extraction:
                 predicated = (
                     all(flag in each.predicate for flag in operands) and node.shape == each.shape
                 )
-                return self._load(self._place(source), node, () if predicated else args)
+                return self._load(self._place(source, node), node, () if predicated else args)
             case "scatter":
                 values, indices = value_args(node)
                 operand = self._operand(self._place(values), node.shape)
@@ -246,8 +267,33 @@ class _Extraction:
         attr = node.rounded_to if node.op == "narrowed" else None
         return self._emit("where" if node.op == "assign" else node.op, args, attr, node, level)
 
-    def _place(self, source: Node) -> Place:
-        if not is_resident(source):
+    def _length(self, like: Node, length: int) -> int:
+        self.binding.scalars.append(node := length_node(like.graph, length))
+        return self._emit("scalar", (), len(self.binding.scalars) - 1, node, Level.TENSOR)
+
+    def _position(self, node: Node) -> int:
+        """Where each element that the pass visits lies within `node`."""
+        level, target = Level.ELEMENT, self._pass.shape
+        if node.size == 1:
+            return self._length(node, 0)
+        if node.shape != target and self._row_shape and broadcasts_to(node.shape, self._row_shape):
+            level, target = Level.ROW, self._row_shape
+        runs = [] if node.shape == target else _runs(node.shape, _packed(node.shape), target)
+        args = tuple([self._length(node, number) for run in runs for number in run])
+        self._instructions.append(Instruction("position", args, None, INT64, level))
+        return len(self._instructions) - 1
+
+    def _window(self, node: Node, guards: tuple[int, ...]) -> int:
+        (axis, start), position = node.window, self._position(node)
+        inner = math.prod(node.shape[axis + 1 :])
+        rows, widths = math.prod(node.shape[:axis]), (node.shape[axis], node.args[0].shape[axis])
+        lengths = [self._length(node, n) for n in (rows, *(k * inner for k in (*widths, start)))]
+        operand = self._operand(self._place(value_args(node)[0]))
+        level = self._instructions[position].level
+        return self._emit("window", (position, *lengths, *guards), operand, node, level)
+
+    def _place(self, source: Node, reader: Node | None = None) -> Place:
+        if source is not reader and not is_addressable(source):
             return Place("temporary", source)
         if source.op == "input":
             return Place("input", source)

@@ -1,9 +1,10 @@
 """Which values a pass can compute for itself, and how soon."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
+from symopt.codegen.passes.demand import Demand
 from symopt.graph.codecs import GROUP
 from symopt.graph.coding import block_rows, is_blocked
 from symopt.graph.lengths import is_batched
@@ -11,13 +12,25 @@ from symopt.graph.node import TRANSPARENT, Node, Shape, Tier, row_shape
 from symopt.graph.outer import is_thin
 from symopt.graph.tensor import weight_of
 
-# Passes run at even stages; those that combine their partial results run at the odd ones between.
+# Passes run at even stages; library calls and the combining of partial results lie between.
 STAGE_STRIDE = 2
 
 # Operations that pick elements out of memory, so their arguments must lie there.
-ADDRESSING = frozenset({"reshape", "transpose", "product", "lookup", "one_hot", "scatter", "gram"})
+ADDRESSING = frozenset(
+    {"reshape", "transpose", "window", "product", "lookup", "one_hot", "scatter", "gram"}
+)
 # Values that a pass reads from memory.
-LOADED = ADDRESSING | {"variable", "input", "indexed_rows", "reduce", "total", "exchange"}
+LOADED = ADDRESSING | {
+    "variable",
+    "input",
+    "indexed_rows",
+    "reduce",
+    "total",
+    "exchange",
+    "library",
+}
+
+_CUTTING = ADDRESSING | {"row_reduce", "library"}
 
 
 class RowView(NamedTuple):
@@ -32,6 +45,10 @@ class RowView(NamedTuple):
         return row_shape(self.shape, self.split)
 
 
+def is_between_passes(stage: int) -> bool:
+    return stage > 0 and stage % STAGE_STRIDE == 1
+
+
 def keeps_blocks(shape: Shape, split: int) -> bool:
     """Whether these rows cut a tensor into the blocks that 8-bit state of its shape is kept in."""
     if is_batched(*shape):
@@ -41,7 +58,9 @@ def keeps_blocks(shape: Shape, split: int) -> bool:
 
 
 def value_args(node: Node) -> tuple[Node, ...]:
-    if node.op in ADDRESSING:  # Gram matrices need the factors, and not their product
+    if (
+        node.op in ADDRESSING or node.op == "library"
+    ):  # Gram matrices need the factors, and not their product
         return tuple(map(_flat_source, node.args[node.op == "gram" :]))
     return node.args[:1] if node.op in TRANSPARENT else node.args
 
@@ -56,6 +75,11 @@ def is_resident(node: Node) -> bool:
     """Whether the value lies in memory, in order, without any pass having put it there."""
     plain = node.op in ("variable", "input") and node.tier is not Tier.HOST
     return plain and node.tensor.duplicates is None and not node.tensor.is_outer
+
+
+def is_addressable(node: Node) -> bool:
+    """Whether single elements can be picked from where it is resident."""
+    return is_resident(node) and not is_blocked(node)
 
 
 def postorder(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]]) -> list[Node]:
@@ -74,7 +98,9 @@ def postorder(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]])
 
 
 class Dataflow:
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(self, nodes: list[Node], demand: Demand, stored: Container[Node] = ()) -> None:
+        """No work is joined to the products in `stored`."""
+        self._demand, self._stored = demand, stored
         self.ready: dict[Node, int] = {}  # the first stage whose passes can use the value
         self.rows: dict[Node, RowView] = {}  # for values that only a pass by those rows can compute
         self.sweep: dict[Node, RowView] = {}  # the same, and for reductions of such values
@@ -89,13 +115,26 @@ class Dataflow:
 
     def is_cut(self, node: Node, arg: Node) -> bool:
         """Whether `node` must read `arg` from a temporary."""
+        if node.op == "library":  # the host finds its arguments in scratch, as plain floats
+            return True
         if node.op in ADDRESSING:
-            return not is_resident(arg)
+            return not is_addressable(arg) and arg.op != "library"
         return arg in self.rows and self.rows[arg] != self.sweep.get(node)
+
+    def repeated_products(self, nodes: list[Node]) -> set[Node]:
+        """Those that an update would compute in the last stage, after an earlier pass has."""
+        early, last = set(), set()
+        for node in nodes:
+            for arg in value_args(node) if node.tier is not Tier.HOST else ():
+                if arg in self.rows and (node.op == "reduce" or self.is_cut(node, arg)):
+                    early.add(self.rows[arg].product)
+            if node.op == "assign" and node in self.rows:
+                last.add(self.rows[node].product)
+        return {product for product in early & last if product is not None and not is_thin(product)}
 
     def _visit(self, node: Node) -> None:
         args = value_args(node)
-        may_cut = self.rows or node.op in ADDRESSING or node.op == "row_reduce" or is_thin(node)
+        may_cut = self.rows or node.op in _CUTTING or is_thin(node)
         if may_cut:
             self._find_rows(node, args)
         ready, family = 0, None
@@ -119,7 +158,8 @@ class Dataflow:
             ready += STAGE_STRIDE
         self.ready[node] = ready
         if node.op in ("variable", "input"):
-            self.family[node] = weight_of(node)
+            if not _is_shared_scalar(node):
+                self.family[node] = weight_of(node)
         elif node.op == "gram":
             self.family[node] = node.args[0]
         elif node.op == "assign":
@@ -134,13 +174,22 @@ class Dataflow:
             fitting = [
                 rows
                 for rows in filter(None, map(self.rows.get, args))
-                if self._continues(rows, shape, args)
+                if self._continues(rows, shape, args) and self._may_join(node, rows.product)
             ]
             rows = min(fitting, key=lambda rows: rows.product is None, default=None)
         if rows is not None:
             self.sweep[node] = rows
             if node.op != "reduce":
                 self.rows[node] = rows
+
+    def _may_join(self, node: Node, product: Node | None) -> bool:
+        """Work that every step needs must not make a product run that only some steps do."""
+        if product is None or is_thin(product):
+            return True
+        flags = self._demand.get(node, ())
+        if node.op == "assign":
+            flags += node.assignment.conditions
+        return product not in self._stored and set(self._demand.get(product, ())) <= set(flags)
 
     def _continues(self, rows: RowView, shape: Shape, args: tuple[Node, ...]) -> bool:
         reads_blocks = not self._blocked.isdisjoint(args)
@@ -156,6 +205,11 @@ class Dataflow:
             <= self.ready[rows.product]
             for arg in args
         )
+
+
+def _is_shared_scalar(node: Node) -> bool:
+    is_state = node.op == "variable" and node.tensor.role != "weight"
+    return is_state and node.tensor.owner is None and not node.shape
 
 
 def _own_rows(node: Node) -> RowView | None:

@@ -14,10 +14,12 @@ from symopt.codegen.passes.dataflow import (
     STAGE_STRIDE,
     Dataflow,
     RowView,
+    is_addressable,
     is_resident,
     postorder,
     value_args,
 )
+from symopt.codegen.passes.demand import demand_of
 from symopt.errors import GraphError
 from symopt.graph.codecs import GROUP
 from symopt.graph.coding import block_rows, is_blocked
@@ -76,7 +78,9 @@ class Pass:
 
 
 def _resident_sources(node: Node) -> list[Node]:
-    return list(filter(is_resident, value_args(node) if node.op in ADDRESSING else [node]))
+    if node.op in ADDRESSING:
+        return list(filter(is_addressable, value_args(node)))
+    return [node] if is_resident(node) else []
 
 
 class Fusion:
@@ -87,12 +91,16 @@ class Fusion:
     """
 
     def __init__(self, step: Step, readbacks: Iterable[Node]) -> None:
-        self.flow = Dataflow(step.nodes)
+        self.demand = demand_of(step)
+        self.flow = Dataflow(step.nodes, self.demand)
+        if self.flow.rows and (repeated := self.flow.repeated_products(step.nodes)):
+            self.flow = Dataflow(step.nodes, self.demand, repeated)
         if (stages := max(self.flow.ready.values(), default=0) // STAGE_STRIDE) > MOST_KERNELS:
             raise too_many_kernels(stages)
         self.combined: list[Node] = []  # reductions and totals whose value some pass reads
         self.exchanges: list[Node] = []  # reductions that the host continues over other processes
         self.term_of: dict[Node, tuple[Node, int]] = {}  # reductions that a total combines directly
+        self.library: list[Node] = []  # results of library calls that something reads
         self.passes: list[Pass] = []
         self._open: dict[object, Pass] = {}
 
@@ -120,7 +128,14 @@ class Fusion:
         key = assign.args[1].args[1:] if assign.args[1].op == "keyed" else ()
         if unwrap(assign.args[2]) is variable:
             conditions = self._conditions(assign, assign.args[0], assign.assignment.conditions)
-            return Result("variable", variable, assign.args[1], conditions, key=key)
+            value = assign.args[1]
+            if (
+                value.op == "where"
+                and value.args[0].tier is Tier.HOST
+                and value.args[2] is variable
+            ):
+                conditions += (value.args[0],)  # at other steps it keeps its value
+            return Result("variable", variable, value, conditions, key=key)
         # It follows another update of the same variable, so it stores wherever either one does.
         conditions, earlier = assign.assignment.conditions, assign
         while (earlier := unwrap(earlier.args[2])) is not variable:
@@ -136,7 +151,9 @@ class Fusion:
         rows = self.flow.sweep.get(anchor) if result.kind == "partials" else None
         shape, split, product = rows or self.flow.rows.get(anchor) or (result.shape, None, None)
         family = self.flow.family.get(anchor, anchor) if product is None else product
-        key: tuple[object, ...] = (stage, family, shape, result.total)
+        flags = self.demand.get(anchor, ()) if result.kind in ("temporary", "partials") else ()
+        result = result._replace(conditions=result.conditions + flags) if flags else result
+        key: tuple[object, ...] = (stage, family, shape, result.total, flags * (product is None))
         found = self._open.get(key)
         if found and split is not None and found.split not in (None, split):
             key += (split,)
@@ -163,15 +180,18 @@ class Fusion:
                 reductions.append(node)
             elif node.op == "exchange":
                 self.exchanges.append(node)
+            elif node.op == "library":
+                self.library.append(node)
             for arg in value_args(node):
                 needed.add(arg)
-                if self.flow.is_cut(node, arg) and arg not in temporaries:
+                if self.flow.is_cut(node, arg) and arg not in temporaries and arg.op != "library":
                     temporaries.add(arg)
                     self._add(Result("temporary", arg, arg, _given(arg)), self.flow.ready[arg], arg)
         for node in reversed(reductions):
             conditions = self._conditions(node, node.args[1], node.reduction.conditions)
             result = Result("partials", node, node.args[0], conditions)
             self._add(result, self.flow.ready[node] - STAGE_STRIDE, node)
+        self.has_temporaries = bool(temporaries)
         self.combined.reverse()
         self.exchanges.reverse()
 

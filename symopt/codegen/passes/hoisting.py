@@ -10,6 +10,8 @@ from symopt.graph.step import Step
 
 HOST_LEAVES = frozenset({"const", "hyper", "variable", "present", "batch", "readback"})
 
+Destination = Literal["scalars", "variables", "outputs", "predicates"]
+
 
 class HostInstruction(NamedTuple):
     """One of `HOST_LEAVES`, `cast`, `call`, `check`, or an elementwise operation."""
@@ -24,12 +26,13 @@ class HostInstruction(NamedTuple):
 class HostBatch:
     """The same arithmetic for several members, which differ in their leaves."""
 
-    # Results go to fields of a kernel's scalars table, to host variables, or to the caller.
-    destination: Literal["scalars", "variables", "outputs"]
+    # Results go to fields of a kernel's scalars table, to host variables, to the caller, or
+    # to the predicates of library calls.
+    destination: Destination
     kernel: int | None
     instructions: tuple[HostInstruction, ...]
     results: tuple[int, ...]
-    # Each member is a row of that table, a variable, or a position among the outputs.
+    # Each member is a row of that table, a variable, or a position among outputs or calls.
     members: list[int | Node] = field(default_factory=list)
     leaves: list[list[Node]] = field(default_factory=list)  # for each member, in order of use
 
@@ -59,9 +62,12 @@ class HostProgram:
             if fields:
                 self._add("scalars", kernel, row, fields)
 
+    def add_predicate(self, call: int, predicate: Node) -> None:
+        self._add("predicates", None, call, [predicate])
+
     def _add(
         self,
-        destination: Literal["scalars", "variables", "outputs"],
+        destination: Destination,
         kernel: int | None,
         member: int | Node,
         roots: Sequence[Node],

@@ -23,6 +23,7 @@ ROW_START, WIDTH = ir.variable("row_start", INT64, ROWS), ir.variable("width")
 BEGIN, END, LEFT = ir.variable("begin"), ir.variable("end"), ir.variable("left")
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "sqrt"})
+_RUN = ("inner", "extent", "stride")
 _MOST_INLINED = 4  # operations in one line of source
 
 
@@ -168,6 +169,13 @@ class Instructions:
                 return ir.equal(LANE, (args[0] - sweep.index).astype(INT32))
             case "product" if sweep is not None:
                 return Value("tile", (ROW - BEGIN, sweep.index - LEFT), each.dtype, ROWS | LANES)
+            case "position":
+                own = ROW if sweep is None else LANE.astype(INT64) + self._element(sweep)
+                return _through_runs(own, args)
+            case "window":
+                return self._window(each.attr, *args)
+            case "random":
+                return codecs.uniform(*args)  # type: ignore[no-any-return]
             case "indexed_rows":
                 return self.runs[each.attr].first < self.runs[each.attr].last
             case "cast":
@@ -192,6 +200,14 @@ class Instructions:
         scale = ir.load(self.buffers[number + 1], self._group(sweep))
         return codecs.decode_8bit(ir, operand.blocks, codes, scale)  # type: ignore[no-any-return]
 
+    def _window(self, number: int, position: Value, *args: Value) -> Value:
+        rows, width, source_width, shift, *given = args
+        column = position % width + shift
+        is_inside = (column > -1) & (column < source_width)
+        index = ir.where(is_inside, position // width % rows * source_width + column, 0)
+        element = ir.guarded(self.element_at(number, index), ir.all_of(*given))
+        return is_inside & element if element.dtype == BOOL else ir.where(is_inside, element, -0.0)
+
     def _decoded(self, number: int, code: Value) -> Value:
         storage = self._body.operands[number].storage
         if storage.itemsize == 2:
@@ -203,12 +219,8 @@ class Instructions:
             self.buffers[number].name.removesuffix("_at"),
             self._body.operands[number].strides,
         )
-        index = ir.ZERO if runs else position
-        for run in range(runs):
-            parts = ("inner", "extent", "stride")
-            inner, extent, stride = (ir.column(f"{name}_{part}{run}", TENSOR) for part in parts)
-            index = index + position // inner % extent * stride
-        return index
+        columns = (f"{name}_{part}{run}" for run in range(runs) for part in _RUN)
+        return _through_runs(position, [ir.column(column, TENSOR) for column in columns])
 
     def _element(self, sweep: Sweep) -> Value:
         return ROW_START + sweep.index if self._body.by_rows else sweep.index
@@ -230,6 +242,14 @@ class Instructions:
         run, key = self.runs[keys], ir.variable("key", INT64, ROWS)
         term = self.block_at(values, run.keys.position(key) * WIDTH + sweep.index, sweep.count)
         return SumRun(self.name(index), run, key, term)
+
+
+def _through_runs(position: Value, runs: list[Value]) -> Value:
+    """The element of a broadcast or transposed value that lies at `position` of the pass."""
+    index = ir.ZERO if runs else position
+    for inner, extent, stride in zip(runs[::3], runs[1::3], runs[2::3], strict=True):
+        index = index + position // inner % extent * stride
+    return index
 
 
 def _encoded(value: Value, storage: DType, random: Value | None) -> Value:

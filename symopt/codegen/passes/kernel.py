@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from symopt.codegen.passes.body import Binding, Body, Place
-from symopt.codegen.passes.dataflow import STAGE_STRIDE
+from symopt.codegen.passes.dataflow import is_between_passes
 from symopt.codegen.target import Target
 from symopt.graph.codecs import GROUP
 from symopt.graph.lengths import is_batched, length_at, shape_at
@@ -40,6 +40,12 @@ class Kernel:
     body: Body
     bindings: list[Binding]
     target: Target
+    # If equal bodies run at several stages, they share the function of one kernel over them all.
+    shared: Kernel | None = None
+
+    @property
+    def function(self) -> Kernel:
+        return self.shared or self
 
     @property
     def stage(self) -> int:
@@ -51,6 +57,8 @@ class Kernel:
 
     @cached_property
     def name(self) -> str:
+        if self.shared:
+            return self.shared.name
         places = self.bindings[0].places
         kinds = {places[store.operand].kind for store in self.body.stores}
         verb = next(verb for kind, verb in _VERBS.items() if kind in kinds)
@@ -80,6 +88,8 @@ class Kernel:
     @cached_property
     def literals(self) -> dict[int, float]:
         """The scalars that are one constant for every tensor, and so may stand in the source."""
+        if self.shared:
+            return self.shared.literals
         return {
             position: constant_value(nodes[0])
             for position, nodes in enumerate(self._scalars)
@@ -95,6 +105,8 @@ class Kernel:
         counts = [binding.count for binding in self.bindings if binding.count is not None]
         if len(counts) == len(self.bindings):
             scalars[len(self._scalars)] = counts
+        if self.shared:
+            return {k: replace(each, nodes=scalars[k]) for k, each in self.shared.fields.items()}
         names = distinct(f"h_{label_of(nodes[0]) or 'value'}" for nodes in scalars.values())
         return {
             position: Field(name, INT32 if nodes[0].dtype == BOOL else nodes[0].dtype, nodes)
@@ -150,7 +162,7 @@ class Kernel:
 
     @property
     def combines(self) -> bool:
-        return self.stage > 0 and self.stage % STAGE_STRIDE == 1
+        return is_between_passes(self.stage)
 
     def table(self, batch: int = 0) -> Array:
         """The tensor table, with zeros for the addresses."""

@@ -1,13 +1,13 @@
 """The memory that a program needs beside its variables and inputs."""
 
-import bisect
-import heapq
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from symopt.codegen.passes.body import Place
 from symopt.codegen.passes.kernel import Kernel
-from symopt.graph.lengths import length_at, monomial
+from symopt.codegen.passes.library_calls import LibraryCall
+from symopt.codegen.passes.workspace import Work, Workspace, shared_slots, size_in_bytes
+from symopt.graph.lengths import length_at
 from symopt.graph.node import Node
 
 READBACK_BYTES = 8
@@ -34,14 +34,16 @@ class Scratch:
     def __init__(
         self,
         kernels: list[Kernel],
+        calls: list[LibraryCall],
+        workspace: Workspace,
         term_of: dict[Node, tuple[Node, int]],
         readbacks: Iterable[Node],
         exchanges: Iterable[Node],
     ) -> None:
         self.readbacks = {node: k * READBACK_BYTES for k, node in enumerate(readbacks)}
         self.sizes = {READBACKS: len(self.readbacks) * READBACK_BYTES, REDUCTIONS: 0}
-        self._shared: dict[Place, Region] = {}
-        self._share_temporaries(kernels)
+        self._temporaries: dict[Place, tuple[Region, int]] = {}
+        self._place_temporaries([*(b for k in kernels for b in k.bindings), *calls], workspace)
         self._offsets: dict[Place, int] = {}
         chunks: dict[Node, dict[Place, int]] = {}  # the partial results of each reduction or total
         for kernel in kernels:
@@ -51,7 +53,7 @@ class Scratch:
                     if place.kind == "partials":
                         chunks.setdefault(place.node, {})[place] = kernel.chunks(binding)
                     elif place.kind in ("output", "snapshot"):
-                        self.sizes[self.locate(place)[0]] = _bytes(place.node)
+                        self.sizes[self.locate(place)[0]] = size_in_bytes(place.node)
         for node, counts in chunks.items():
             self._reserve(Place("partials", node), 0)
             for place in sorted(counts, key=lambda place: place.position or 0):
@@ -83,36 +85,18 @@ class Scratch:
             is_input = place.node.op == "input"
             return Region("input" if is_input else "variable", place.node, place.position or 0), 0
         if place.kind == "temporary":
-            return self._shared[place], 0
+            return self._temporaries[place]
         return Region(place.kind, place.node), 0
 
-    def _share_temporaries(self, kernels: list[Kernel]) -> None:
-        """A temporary takes the memory of one whose last reader's stage is over."""
-        stages: dict[Place, list[int]] = {}
-        for binding in (binding for kernel in kernels for binding in kernel.bindings):
-            for place in binding.places:
-                if place.kind == "temporary":
-                    stages.setdefault(place, []).append(binding.stage)
-        busy: list[tuple[int, int, Region]] = []
-        free: dict[int, list[tuple[int, int, Region]]] = {}  # by power of the batch size, ascending
-        for number, (place, used) in enumerate(stages.items()):
-            while busy and busy[0][0] < used[0]:
-                _, order, region = heapq.heappop(busy)
-                factor, power = monomial(self.sizes[region])
-                bisect.insort(free.setdefault(power, []), (factor, order, region))
-            factor, power = monomial(size := _bytes(place.node))
-            region, held = Region("temporary", place.node), -1
-            if spare := free.get(power):
-                held, _, region = spare.pop(min(bisect.bisect(spare, (factor,)), len(spare) - 1))
-            if held < factor:
-                self.sizes[region] = size
-            self._shared[place] = region
-            heapq.heappush(busy, (used[-1], number, region))
+    def _place_temporaries(self, works: list[Work], workspace: Workspace) -> None:
+        slots, sizes = shared_slots(works, workspace.offsets)
+        self.sizes |= {Region("temporary", slot): size for slot, size in sizes.items()}
+        self._temporaries |= {p: (Region("temporary", slot), 0) for p, slot in slots.items()}
+        if workspace.offsets:
+            region = Region("temporary", next(iter(workspace.offsets)).node)
+            self.sizes[region] = workspace.size
+            self._temporaries |= {p: (region, offset) for p, offset in workspace.offsets.items()}
 
     def _reserve(self, place: Place, size: int) -> None:
         self._offsets[place] = self.sizes[REDUCTIONS] + -self.sizes[REDUCTIONS] % 16
         self.sizes[REDUCTIONS] = self._offsets[place] + size
-
-
-def _bytes(node: Node) -> int:
-    return node.size * node.dtype.itemsize

@@ -1,12 +1,17 @@
 """Checks on the finished kernels. A failure here is symopt's fault, never the user's."""
 
-from symopt.codegen.passes.body import Binding, Place
+from symopt.codegen.passes.body import Place
 from symopt.codegen.passes.kernel import Kernel
+from symopt.codegen.passes.library_calls import LibraryCall
+from symopt.codegen.passes.workspace import Work
 from symopt.errors import CompilerBug
 
 
-def verify(kernels: list[Kernel]) -> None:
-    writers = _single_writers(kernels)
+def verify(kernels: list[Kernel], calls: list[LibraryCall]) -> None:
+    writers = _single_writers(kernels) | {place: call for call in calls for place in call.writes}
+    for call in calls:
+        for place in call.reads:
+            _check_read(place, call, writers)
     for kernel in kernels:
         read = [operand for each in kernel.body.instructions for operand in each.reads]
         for binding in kernel.bindings:
@@ -14,8 +19,8 @@ def verify(kernels: list[Kernel]) -> None:
                 _check_read(binding.places[operand], binding, writers)
 
 
-def _single_writers(kernels: list[Kernel]) -> dict[Place, Binding]:
-    writers: dict[Place, Binding] = {}
+def _single_writers(kernels: list[Kernel]) -> dict[Place, Work]:
+    writers: dict[Place, Work] = {}
     for kernel in kernels:
         for binding in kernel.bindings:
             for store in kernel.body.stores:
@@ -28,7 +33,7 @@ def _single_writers(kernels: list[Kernel]) -> dict[Place, Binding]:
     return writers
 
 
-def _check_read(place: Place, reader: Binding, writers: dict[Place, Binding]) -> None:
+def _check_read(place: Place, reader: Work, writers: dict[Place, Work]) -> None:
     if place.node.op == "exchange" and place.kind == "reduced":
         place = Place("reduced", place.node.args[0])
     writer = writers.get(place)

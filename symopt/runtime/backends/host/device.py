@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from symopt.codegen.passes.hoisting import HostBatch
 from symopt.codegen.plan import WORD
 from symopt.codegen.printers.arithmetic import MOD, batch_function, needs_python
 from symopt.codegen.target import Target, as_target
@@ -122,9 +123,10 @@ class HostLauncher(AddressLauncher):
         in_c.readbacks = self._copy_list("readbacks", pairs)
 
     def _describe_calculations(self, functions: ctypes.CDLL) -> None:
+        names = _function_names(self._program.host.batches)
         rows = [
             (
-                _address(functions[f"host_{k}"]),
+                _address(functions[names[k]]),
                 each.batch.late,
                 *each.leaves_at.shape,
                 len(each.result_dtypes),
@@ -156,14 +158,26 @@ class HostLauncher(AddressLauncher):
 def _arithmetic_source(program: Program) -> str | None:
     """None if it needs Python. It is built apart, so that a new schedule builds no kernels."""
     batches = program.host.batches
-    if program.exchanges or any(
-        needs_python(each) or (batch.late and each.op == "check")
-        for batch in batches
-        for each in batch.instructions
+    if (
+        program.exchanges
+        or program.calls
+        or any(
+            needs_python(each) or (batch.late and each.op == "check")
+            for batch in batches
+            for each in batch.instructions
+        )
     ):
         return None
-    functions = [batch_function(f"host_{k}", batch) for k, batch in enumerate(batches)]
+    named = dict(zip(_function_names(batches), batches, strict=True))
+    functions = [batch_function(name, batch) for name, batch in named.items()]
     return "\n\n".join(["#include <math.h>", HEADER, MOD, *functions]) if functions else ""
+
+
+def _function_names(batches: list[HostBatch]) -> list[str]:
+    """Equal arithmetic, as in the launches of one kernel, shares a function."""
+    numbers: dict[object, int] = {}
+    keys = ((batch.instructions, batch.results) for batch in batches)
+    return [f"host_{numbers.setdefault(key, len(numbers))}" for key in keys]
 
 
 def _address(function: Any) -> int | None:
