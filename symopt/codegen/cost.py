@@ -131,6 +131,8 @@ def _work(kernel: Kernel, indexed: dict[Node, _Indexed], batch: int) -> tuple[in
         flops += sum(count * visits[level] for level, count in arithmetic.items())
         if body.product is not None:
             per_term = 1 if body.product.attr.left is None else 2
+            if body.product.attr.symmetric and kernel.target.on_cpu:
+                per_term = 1
             flops += per_term * visits[Level.ELEMENT] * _depth(body.product, binding, batch)
         for each in (each for each in body.instructions if each.op == "gram"):
             flops += _depth(each, binding, batch) ** 2 * sum(binding.factors[:2])

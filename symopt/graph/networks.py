@@ -89,9 +89,8 @@ def cross_entropy(
     if class_weights is not None:
         factors.append(_weights("class_weights", class_weights, (classes,), logits))
     if example_weights is not None:
-        factors.append(
-            _weights("example_weights", example_weights, labels.shape, logits)[..., None]
-        )
+        by_example = _weights("example_weights", example_weights, labels.shape, logits)
+        factors.append(by_example.reshape(*labels.shape, 1))
     if not factors:
         return -reductions.sum(terms) / reductions.size(labels)
     weights = stop_gradient(functools.reduce(operator.mul, factors))

@@ -190,6 +190,8 @@ class Tile(Statement):
     columns: int
     width: Value
     depth: Value
+    right_run: Value | None = None  # `count` of its elements from `step` on, if those lie so
+    symmetric: bool = False
 
 
 @dataclass

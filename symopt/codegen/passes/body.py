@@ -66,6 +66,7 @@ class Product(NamedTuple):
     vectors: int  # of 16 columns in a tile: fewer for a narrow result
     thin: bool = False  # its depth is small, so that the work after it is bound by memory
     tokens: int | None = None  # the operand that holds its depth, if only the step knows that
+    symmetric: bool = False
 
 
 class Instruction(NamedTuple):
@@ -322,7 +323,9 @@ class _Extraction:
         self.binding.depth, transposed = how.depth, (how.left_transposed, how.right_transposed)
         vectors = next((v for v in (1, 2) if length_at(self.binding.width, 64) <= 16 * v), 4)
         product = Product(left[0] if left else None, right, *transposed, vectors, how.thin)
-        return self._thin(node, product) if how.thin else product
+        if how.thin:
+            return self._thin(node, product)
+        return product._replace(symmetric=self._pass.symmetric)
 
     def _thin(self, node: Node, product: Product) -> Product:
         """Gram matrices are not in the shape of their product, so the table must say that."""

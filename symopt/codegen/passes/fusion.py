@@ -20,6 +20,7 @@ from symopt.codegen.passes.dataflow import (
     value_args,
 )
 from symopt.codegen.passes.demand import demand_of
+from symopt.codegen.passes.symmetry import symmetric_products
 from symopt.errors import GraphError
 from symopt.graph.codecs import GROUP
 from symopt.graph.coding import block_rows, is_blocked
@@ -53,6 +54,7 @@ class Pass:
     shape: Shape
     split: int | None = None  # set when the pass must see its shape as rows
     product: Node | None = None
+    symmetric: bool = False  # whether that product is
     results: list[Result] = field(default_factory=list)
     snapshots: set[Node] = field(default_factory=set)  # variables read from an earlier copy
     temporaries: set[Node] = field(default_factory=set)  # values that an earlier pass stored
@@ -102,6 +104,7 @@ class Fusion:
         self.term_of: dict[Node, tuple[Node, int]] = {}  # reductions that a total combines directly
         self.library: list[Node] = []  # results of library calls that something reads
         self.passes: list[Pass] = []
+        self._symmetric = symmetric_products(step.nodes) if self.flow.rows else set()
         self._open: dict[object, Pass] = {}
 
         final = {
@@ -159,7 +162,7 @@ class Fusion:
             key += (split,)
             found = self._open.get(key)
         if found is None or len(found.results) >= _MOST_RESULTS:
-            found = self._open[key] = Pass(stage, shape, product=product)
+            found = self._open[key] = Pass(stage, shape, None, product, product in self._symmetric)
             self.passes.append(found)
         found.split = found.split if split is None else split
         found.results.append(result)

@@ -135,13 +135,25 @@ class _Lowering:
             index = step * _column("size") + row if product.left_transposed else row * depth + step
             left = values.element_at(product.left, index)
         index = column * depth + step if product.right_transposed else step * WIDTH + column
-        block = None if product.right_transposed else values.block_at(product.right, index, count)
+        along = values.block_at(product.right, index, count)
+        block, run = (None, along) if product.right_transposed else (along, None)
         factors = (left, values.element_at(product.right, index))
         given = ir.all_of(*(values[arg] for arg in instruction.args))
         span = (BEGIN, END, LEFT, self._kernel.tile_rows, self._kernel.tile_columns, WIDTH, depth)
         return [
             Let(depth, ir.where(given & (BEGIN < END), self._depth(product), 0)),
-            Tile(row, step, column, count, factors, block, product.left_transposed, *span),
+            Tile(
+                row,
+                step,
+                column,
+                count,
+                factors,
+                block,
+                product.left_transposed,
+                *span,
+                run,
+                product.symmetric,
+            ),
         ]
 
     def _depth(self, product: Product) -> Value:

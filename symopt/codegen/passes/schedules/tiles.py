@@ -4,6 +4,7 @@ So whatever elementwise work follows a product is done while its tile is at hand
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from symopt.codegen.ir import values as ir
 from symopt.codegen.ir.statements import (
@@ -20,6 +21,7 @@ from symopt.codegen.ir.statements import (
     replace_each,
 )
 from symopt.codegen.ir.values import LANE, LANE_COUNT, LANES, ROWS, ZERO, Access, Buffer, Value
+from symopt.codegen.passes.schedules import transposes
 from symopt.codegen.passes.schedules.sweeps import ONE, whole
 from symopt.codegen.target import Target
 from symopt.graph.node import INT32, INT64
@@ -32,6 +34,7 @@ _PANEL_STEPS = 128
 _MOST_DOWN, _MOST_SUMS = 8, 16
 _STAGED_STEPS = 16
 _FIRST, _STEPS, _STEP = map(ir.variable, ("first_step", "steps", "step"))
+_LOWER_BEGIN = ir.variable("lower_begin")
 
 
 def _with_tile(code: Code, compute: Code, read: Callable[[Value, Value], Value]) -> Code:
@@ -45,7 +48,9 @@ def _fma(a: Value, b: Value, c: Value) -> Value:
 
 def in_registers(code: Code, tile: Tile) -> Code:
     """For a CPU. Each sum runs through the depth in order, whatever the registers hold."""
-    dtype = tile.factors[1].dtype
+    dtype, whole_tile = tile.factors[1].dtype, tile
+    if tile.symmetric:
+        tile = replace(tile, begin=_LOWER_BEGIN)
     totals, panel, sums = (
         Buffer(n, dtype, "private", axes=LANES) for n in ("tile", "panel", "sums")
     )
@@ -79,31 +84,91 @@ def in_registers(code: Code, tile: Tile) -> Code:
     ]
     panels = For(_FIRST, ZERO, ir.maximum(tile.depth, 1), ZERO + _PANEL_STEPS, one_panel)
     compute: Code = [
-        Allocate(totals, vectors * tile.rows),
+        Allocate(totals, vectors * (tile.rows + tile.columns * tile.symmetric)),
         Let(along, ir.maximum(ir.minimum(vectors, registers // 8), 1)),
         Let(down, ir.maximum(ir.minimum(registers // 2 // along, most_down), 1)),
-        If(tile.left < tile.width, [panels]),
+        If((tile.left < tile.width) & (tile.begin < tile.end), [panels]),
     ]
+    if tile.symmetric:
+        return _mirrored(code, whole_tile, compute, totals)
     return _with_tile(code, compute, lambda i, j: ir.load(totals, i * vectors + j // LANE_COUNT))
+
+
+def _mirrored(code: Code, tile: Tile, compute: Code, totals: Buffer) -> Code:
+    """Computes only the squares of a tile that reach down to the diagonal.
+
+    The work that follows the product runs on those, and then on the transpose of each.
+    """
+    at = next((k for k, each in enumerate(code) if isinstance(each, Tile)), None)
+    if at is None:  # the loop over the pieces of a size that follows the batch
+        return replace_each(
+            code,
+            For,
+            lambda each: [
+                replace(each, body=_mirrored(each.body, tile, compute, totals))
+                if Tile in map(type, each.body)
+                else each
+            ],
+        )
+    top, begin, end, left, first, i, j = (
+        ir.variable(f"square_{name}") for name in ("top", "begin", "end", "left", "first", "i", "j")
+    )
+    vectors, is_own = (ZERO + tile.columns) // LANE_COUNT, top < _LOWER_BEGIN
+
+    def read(x: Value) -> Value:
+        if x.op != "tile":
+            return x
+        return ir.load(totals, (first + x.args[0]) * vectors + x.args[1] // LANE_COUNT)
+
+    source = (top - _LOWER_BEGIN + i * LANE_COUNT + transposes.ROW) * vectors + j
+    flip = transposes.transposed(
+        totals.dtype,
+        lambda keep: [keep(ir.load(totals, source))],
+        totals,
+        (j * LANE_COUNT + transposes.ROW + tile.rows) * vectors + i,
+    )
+    square: Code = [
+        Let(begin, ir.where(is_own, _LOWER_BEGIN, tile.left)),
+        Let(end, ir.where(is_own, tile.end, ir.minimum(tile.left + tile.columns, tile.width))),
+        Let(left, ir.where(is_own, tile.left, top)),
+        Let(first, ir.where(is_own, ZERO, tile.rows)),
+        If(~is_own, [For(i, ZERO, vectors, ONE, [For(j, ZERO, vectors, ONE, flip)])]),
+        *map_values(code[at + 1 :], read, {tile.begin: begin, tile.end: end, tile.left: left}),
+    ]
+    off_diagonal: Code = [If(is_own | ir.not_equal(top, tile.left), square)]
+    return [
+        *code[:at],
+        Let(_LOWER_BEGIN, ir.maximum(tile.begin, tile.left)),
+        *compute,
+        If(
+            tile.end > _LOWER_BEGIN,
+            [For(top, _LOWER_BEGIN - tile.columns, tile.end, ZERO + tile.columns, off_diagonal)],
+        ),
+    ]
 
 
 def _pack(tile: Tile, panel: Buffer, vectors: Value) -> For:
     """Copies the right factor's share of a tile to where it is read in order."""
     step, place = Let(tile.step, _FIRST + _STEP), ir.variable("place")
-    if tile.right_block is None:
-        store = Store(Access(panel.elements), _STEP * tile.columns + place, tile.factors[1])
-        column = Let(tile.column, ir.minimum(tile.left + place, tile.width - 1))
-        steps = For(_STEP, ZERO, _STEPS, ONE, [step, store])
-        return For(place, ZERO, ZERO + tile.columns, ONE, [column, steps])
+
+    def counted(copy: Code, left: Value) -> If:
+        rest = [Let(tile.count, left.astype(INT32)), *copy]
+        return If(left >= LANE_COUNT, whole(copy, tile.count), rest)
+
+    if (run := tile.right_run) is not None:
+        column = ir.minimum(tile.left + place * LANE_COUNT + transposes.ROW, tile.width - 1)
+        flip = transposes.transposed(
+            panel.dtype,
+            lambda keep: [Let(tile.column, column), counted([keep(run)], _STEPS - _STEP)],
+            panel,
+            (_STEP + transposes.ROW) * vectors + place,
+        )
+        return For(place, ZERO, vectors, ONE, [For(_STEP, ZERO, _STEPS, LANE_COUNT, [step, *flip])])
+    assert tile.right_block is not None
     copy: Code = [Store(Access(panel), _STEP * vectors + place, tile.right_block)]
-    left = ir.maximum(tile.width - tile.column, 0)
     block: Code = [
         Let(tile.column, tile.left + place * LANE_COUNT),
-        If(
-            left >= LANE_COUNT,
-            whole(copy, tile.count),
-            [Let(tile.count, left.astype(INT32)), *copy],
-        ),
+        counted(copy, ir.maximum(tile.width - tile.column, 0)),
     ]
     return For(_STEP, ZERO, _STEPS, ONE, [step, For(place, ZERO, vectors, ONE, block)])
 
