@@ -40,8 +40,10 @@ def _parser() -> argparse.ArgumentParser:
         help="for results and pages; by default benchmarks/results and docs, or with --quick or "
         "--without a folder in build/",
     )
+    add("--avx2", action="store_true", help="hold symopt's host kernels and torch to AVX2")
+    add("--small-pages", action="store_true", help="give symopt no huge pages, as torch has none")
     add("--list", action="store_true", help="print the rows, and run none")
-    add("--report", action="store_true", help="write the pages from saved results, and run no row")
+    add("--report", action="store_true", help="print the saved rows and write their pages")
     return parser
 
 
@@ -61,6 +63,8 @@ def main() -> int:
         failures = 1
     except (DeviceError, re.error, LookupError) as error:
         parser.error(str(error))
+    if options.report:
+        print(*report.every_row(load_all(saved)), sep="\n")
     if not options.list:
         _publish(saved, pages)
     return 1 if failures else 0
@@ -68,8 +72,12 @@ def main() -> int:
 
 def _run(options: argparse.Namespace, folder: Path) -> int:
     """Returns the number of rows in which symopt failed. A missed target is only reported."""
-    runner.prepare(options.device, options.threads)
+    limits = [
+        name for name, on in (("AVX2", options.avx2), ("small pages", options.small_pages)) if on
+    ]
+    runner.prepare(options.device, options.threads, limits)
     machine = runner.describe_machine(options.device, options.threads)
+    machine["device"] = ", ".join([machine["device"], *limits])
     on_gpu = machine["kind"] == "gpu"
     usual = [n for n, suite in SUITES.items() if (n == "gpu") == on_gpu and not suite.is_long]
     chosen = [

@@ -1,19 +1,21 @@
 """Results as text: a line for the terminal, and the Markdown page of the docs."""
 
+import re
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.iteration import PEAK
-from benchmarks.pages import fill_markers, table
+from benchmarks.pages import table
 from benchmarks.results import Results
 from benchmarks.row import LIMIT, SYMOPT, AtMost, Outcome, Row, Target
 from benchmarks.suites import SUITES
 
 PAGE = "benchmarks.md"
-_COLUMNS = ("Row", "symopt", "Fastest peer", "Speed-up", "Of limit", "Others", "Targets")
-_SUMMARY = ("Device", "Rows with a peer", "Geometric mean", "Worst row", "Below 1x", "Targets met")
-_INTRODUCTION = Path(__file__).with_name("introduction.md")
+HEADLINE = {"matrix": "The step", "iteration": "The whole iteration", "gpu": "The step"}
+_COLUMNS = ("Row", "symopt", "Fastest peer", "Speed-up", "Of limit", "Others")
+_SUMMARY = ("Device", "Table", "Rows", "Geometric mean", "Worst row", "Below 1x")
+_TEMPLATE = Path(__file__).with_name("page.md")
 
 
 def quantity(value: float, metric: str = "step") -> str:
@@ -43,7 +45,7 @@ def _verdict(target: Target, outcome: Outcome) -> str:
         got = f"{reached or 0:.2f}x"
     if reached is None:
         return f"{wanted}: not measured"
-    return f"{wanted}: {'met' if target.is_met(reached) else '**missed**'} ({got})"
+    return f"{wanted}: {'met' if target.is_met(reached) else 'MISSED'} ({got})"
 
 
 def _cells(row: Row, outcome: Outcome) -> list[str]:
@@ -70,7 +72,7 @@ def _cells(row: Row, outcome: Outcome) -> list[str]:
 def line(row: Row, outcome: Outcome) -> str:
     name, ours, peer, speedup, share, others, targets = _cells(row, outcome)
     parts = (ours, peer and f"{speedup} {peer}", share and f"{share} of limit", others)
-    verdicts = targets and "\n      " + targets.replace("**missed**", "MISSED")
+    verdicts = targets and f"\n      {targets}"
     return f"{name}: {' | '.join(filter(None, parts))}{verdicts}"
 
 
@@ -79,42 +81,79 @@ def measured(results: Results, suite: str) -> list[tuple[Row, Outcome]]:
     return [(row, outcome) for row, outcome in rows if outcome is not None]
 
 
-def speedups(results: Results) -> dict[str, float]:
-    """Over the fastest peer, for the rows of the matrix that have one."""
-    suite = "gpu" if results.machine["kind"] == "gpu" else "matrix"
-    found = measured(results, suite)
+def speedups(results: Results, *suites: str) -> dict[str, float]:
+    """Over the fastest peer, for the rows that have one. By default those of the headline."""
+    found = (each for suite in suites or HEADLINE for each in measured(results, suite))
     return {row.name: ratio for row, outcome in found if (ratio := outcome.speedup())}
 
 
 def summary(everything: list[Results]) -> str:
     rows = []
     for results in everything:
-        verdicts = [
-            is_met(target, outcome)
-            for suite in SUITES
-            for row, outcome in measured(results, suite)
-            for target in row.targets
-        ]
-        ratios = list(speedups(results).values())
-        if ratios:  # a device with only a few spot checks has no mean to show
-            mean, behind = statistics.geometric_mean(ratios), sum(ratio < 1 for ratio in ratios)
-            cells = [str(len(ratios)), f"{mean:.2f}x", f"{min(ratios):.2f}x", str(behind)]
-            rows.append([results.title, *cells, f"{verdicts.count(True)} of {len(verdicts)}"])
+        tables = {title: speedups(results, suite) for suite, title in HEADLINE.items()}
+        if sum(map(bool, tables.values())) > 1:
+            tables["All of these"] = speedups(results)
+        for title, found in tables.items():
+            ratios = list(found.values())
+            if ratios:
+                mean, behind = statistics.geometric_mean(ratios), sum(ratio < 1 for ratio in ratios)
+                cells = [str(len(ratios)), f"{mean:.2f}x", f"{min(ratios):.2f}x", str(behind)]
+                rows.append([results.title, title, *cells])
     return table(_SUMMARY, rows)
 
 
-def _page(everything: list[Results]) -> Iterator[str]:
-    yield _INTRODUCTION.read_text().replace("{summary}", summary(everything)).strip()
+def _all_rows(results: Results) -> Iterator[tuple[str, Row, Outcome]]:
+    for suite in SUITES:
+        yield from ((f"{suite}/{r.name}", r, outcome) for r, outcome in measured(results, suite))
+
+
+def every_row(everything: list[Results]) -> Iterator[str]:
     for results in everything:
-        versions = ", ".join(map(" ".join, results.machine["versions"].items()))
-        yield from (f"## {results.title}", f"With {versions}.")
-        for name, suite in SUITES.items():
-            if rows := [_cells(*each) for each in measured(results, name)]:
-                yield from (f"### {suite.title} (`{name}`)", table(_COLUMNS, rows))
+        yield results.title
+        yield from (f"{key.partition('/')[0]}/{line(*rest)}" for key, *rest in _all_rows(results))
+
+
+def _short_table(results: Results, pattern: str) -> str:
+    chosen = (
+        _cells(row, outcome) for key, row, outcome in _all_rows(results) if re.match(pattern, key)
+    )
+    return table(
+        _COLUMNS, [[*cells[:5], cells[5] * pattern.startswith("iteration")] for cells in chosen]
+    )
+
+
+def _behind(everything: list[Results]) -> str:
+    rows = [
+        [results.title, *_cells(row, outcome)[:4]]
+        for results in everything
+        for _, row, outcome in _all_rows(results)
+        if (outcome.speedup() or 1) < 1
+    ]
+    return (
+        table(("Device", *_COLUMNS[:4]), rows)
+        if rows
+        else "No row is slower than its fastest peer."
+    )
+
+
+def _machine(results: Results) -> str:
+    verdicts = [is_met(t, outcome) for _, row, outcome in _all_rows(results) for t in row.targets]
+    versions = ", ".join(map(" ".join, results.machine["versions"].items()))
+    met = f"{len(results.rows)} rows, which meet {verdicts.count(True)} of {len(verdicts)} targets"
+    return f"- {results.title}: {met}. With {versions}."
 
 
 def write_pages(everything: list[Results], folder: Path) -> None:
+    """The short tables come from the fullest results."""
+    parts = {
+        "summary": summary(everything),
+        "behind": _behind(everything),
+        "machines": "\n".join(map(_machine, everything)),
+    }
+    page = re.sub(
+        r"(?m)^\{(rows )?(.*)\}$",
+        lambda found: _short_table(everything[0], found[2]) if found[1] else parts[found[2]],
+        _TEMPLATE.read_text("utf-8"),
+    )
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / PAGE).write_text("\n\n".join(_page(everything)) + "\n", "utf-8")
-    for page in folder.glob("*.md"):
-        fill_markers(page, "benchmarks", summary(everything))
+    (folder / PAGE).write_text(page, "utf-8")

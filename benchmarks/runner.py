@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -22,8 +22,16 @@ _GPT2 = "transformers.models.gpt2.modeling_gpt2"
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "symopt-benchmarks")
 
 
-def prepare(device: str, threads: int) -> None:
+_LIMITS = {
+    "AVX2": {"CFLAGS": "-march=haswell", "ATEN_CPU_CAPABILITY": "avx2"},
+    "small pages": {"NUMPY_MADVISE_HUGEPAGE": "0"},
+}
+
+
+def prepare(device: str, threads: int, limits: Iterable[str] = ()) -> None:
     """Sets what every later process inherits."""
+    for limit in limits:
+        os.environ |= _LIMITS[limit]
     if hasattr(os, "sched_setaffinity"):  # XLA has no other way to be told its cores
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     os.environ |= {"OMP_NUM_THREADS": str(threads), "SYMOPT_DEVICE": device}

@@ -60,8 +60,10 @@ def test_a_rerun_replaces_its_rows_and_the_page_shows_losses(tmp_path):
     Results(MACHINE, {second: outcome(symopt=2, peer=1)}).save(tmp_path)
     report.write_pages(load_all(tmp_path), tmp_path)
     page = (tmp_path / report.PAGE).read_text("utf-8")
-    assert r"| A \| CPU, 2 threads | 2 | 2.00x | 0.50x | 1 | 1 of 2 |" in page
-    assert "**missed** (0.50x)" in page
+    assert r"| A \| CPU, 2 threads | The step | 2 | 2.00x | 0.50x | 1 |" in page
+    assert "2 rows, which meet 1 of 2 targets" in page
+    assert "| 2 s | peer 1 s | 0.50x |" in page.partition("behind?")[2]
+    assert "MISSED (0.50x)" in "".join(report.every_row(load_all(tmp_path)))
 
 
 def test_markers_are_filled_again_and_the_rest_is_kept(tmp_path):
