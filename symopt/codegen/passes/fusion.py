@@ -288,7 +288,12 @@ def too_many_kernels(count: int) -> GraphError:
 
 
 def _given(node: Node) -> tuple[Node, ...]:
-    """A value need not be computed when one of its inputs is absent."""
+    """A value need not be computed when one of its inputs is absent.
+
+    A single number is, since the host may read it back as a flag.
+    """
+    if node.size == 1:
+        return ()
     return tuple(c for c in node.conditions if not is_flag(c) and not c.shape)
 
 

@@ -22,6 +22,7 @@ from symopt.codegen.ir.statements import (
 )
 from symopt.codegen.ir.values import LANE, LANE_COUNT, LANES, ROWS, ZERO, Access, Buffer, Value
 from symopt.codegen.passes.schedules import transposes
+from symopt.codegen.passes.schedules.symmetric_tiles import LOWER_BEGIN, mirrored
 from symopt.codegen.passes.schedules.sweeps import ONE, whole
 from symopt.codegen.target import Target
 from symopt.graph.node import INT32, INT64
@@ -31,10 +32,10 @@ BARRIER = Do(Value("barrier", (), INT64, attr="local"))
 ROW_NUMBER = Value("row_number", (), INT64, ROWS)
 
 _PANEL_STEPS = 128
+_LINE = 64
 _MOST_DOWN, _MOST_SUMS = 8, 16
 _STAGED_STEPS = 16
 _FIRST, _STEPS, _STEP = map(ir.variable, ("first_step", "steps", "step"))
-_LOWER_BEGIN = ir.variable("lower_begin")
 
 
 def _with_tile(code: Code, compute: Code, read: Callable[[Value, Value], Value]) -> Code:
@@ -50,7 +51,7 @@ def in_registers(code: Code, tile: Tile) -> Code:
     """For a CPU. Each sum runs through the depth in order, whatever the registers hold."""
     dtype, whole_tile = tile.factors[1].dtype, tile
     if tile.symmetric:
-        tile = replace(tile, begin=_LOWER_BEGIN)
+        tile = replace(tile, begin=LOWER_BEGIN)
     totals, panel, sums = (
         Buffer(n, dtype, "private", axes=LANES) for n in ("tile", "panel", "sums")
     )
@@ -76,11 +77,12 @@ def in_registers(code: Code, tile: Tile) -> Code:
         For(_STEP, ZERO, _STEPS, ONE, [each_sum(read_left, [Store(Access(sums), own, product)])]),
         each_sum([], [Store(Access(totals), place, total)]),
     ]
+    ahead = _prefetches(tile, top, down)
     one_panel: Code = [
         Let(_STEPS, ir.minimum(tile.depth - _FIRST, _PANEL_STEPS)),
         Allocate(panel, vectors * _PANEL_STEPS),
         _pack(tile, panel, vectors),
-        For(top, tile.begin, tile.end, down, [For(part, ZERO, vectors, along, block)]),
+        For(top, tile.begin, tile.end, down, [*ahead, For(part, ZERO, vectors, along, block)]),
     ]
     panels = For(_FIRST, ZERO, ir.maximum(tile.depth, 1), ZERO + _PANEL_STEPS, one_panel)
     compute: Code = [
@@ -90,61 +92,33 @@ def in_registers(code: Code, tile: Tile) -> Code:
         If((tile.left < tile.width) & (tile.begin < tile.end), [panels]),
     ]
     if tile.symmetric:
-        return _mirrored(code, whole_tile, compute, totals)
+        return mirrored(code, whole_tile, compute, totals)
     return _with_tile(code, compute, lambda i, j: ir.load(totals, i * vectors + j // LANE_COUNT))
 
 
-def _mirrored(code: Code, tile: Tile, compute: Code, totals: Buffer) -> Code:
-    """Computes only the squares of a tile that reach down to the diagonal.
+def _prefetches(tile: Tile, top: Value, down: Value) -> Code:
+    """Factors are read in pieces too short for the processor to see a stream in them.
 
-    The work that follows the product runs on those, and then on the transpose of each.
+    So each block of rows asks for its share of the next panel's elements.
     """
-    at = next((k for k, each in enumerate(code) if isinstance(each, Tile)), None)
-    if at is None:  # the loop over the pieces of a size that follows the batch
-        return replace_each(
-            code,
-            For,
-            lambda each: [
-                replace(each, body=_mirrored(each.body, tile, compute, totals))
-                if Tile in map(type, each.body)
-                else each
-            ],
-        )
-    top, begin, end, left, first, i, j = (
-        ir.variable(f"square_{name}") for name in ("top", "begin", "end", "left", "first", "i", "j")
+    code: Code = []
+    sides = (
+        (tile.row, tile.begin, tile.rows, not tile.left_transposed),
+        (tile.column, tile.left, tile.columns, tile.right_run is not None),
     )
-    vectors, is_own = (ZERO + tile.columns) // LANE_COUNT, top < _LOWER_BEGIN
-
-    def read(x: Value) -> Value:
-        if x.op != "tile":
-            return x
-        return ir.load(totals, (first + x.args[0]) * vectors + x.args[1] // LANE_COUNT)
-
-    source = (top - _LOWER_BEGIN + i * LANE_COUNT + transposes.ROW) * vectors + j
-    flip = transposes.transposed(
-        totals.dtype,
-        lambda keep: [keep(ir.load(totals, source))],
-        totals,
-        (j * LANE_COUNT + transposes.ROW + tile.rows) * vectors + i,
-    )
-    square: Code = [
-        Let(begin, ir.where(is_own, _LOWER_BEGIN, tile.left)),
-        Let(end, ir.where(is_own, tile.end, ir.minimum(tile.left + tile.columns, tile.width))),
-        Let(left, ir.where(is_own, tile.left, top)),
-        Let(first, ir.where(is_own, ZERO, tile.rows)),
-        If(~is_own, [For(i, ZERO, vectors, ONE, [For(j, ZERO, vectors, ONE, flip)])]),
-        *map_values(code[at + 1 :], read, {tile.begin: begin, tile.end: end, tile.left: left}),
-    ]
-    off_diagonal: Code = [If(is_own | ir.not_equal(top, tile.left), square)]
-    return [
-        *code[:at],
-        Let(_LOWER_BEGIN, ir.maximum(tile.begin, tile.left)),
-        *compute,
-        If(
-            tile.end > _LOWER_BEGIN,
-            [For(top, _LOWER_BEGIN - tile.columns, tile.end, ZERO + tile.columns, off_diagonal)],
-        ),
-    ]
+    for factor, (own, first, count, along_depth) in zip(tile.factors, sides, strict=True):
+        for load in (part for part in ir.parts_of(factor) if part.op == "load"):
+            line, per_line = ir.variable("line"), _LINE // load.access.buffer.dtype.itemsize
+            in_a_run = max((_PANEL_STEPS if along_depth else count) // per_line, 1)
+            run, within = line // in_a_run, line % in_a_run * per_line
+            place, step = (run, within) if along_depth else (within, run)
+            at = {own: first + place, tile.step: _FIRST + step + _PANEL_STEPS}
+            index = ir.substituted(load.args[0], at)
+            fetch = Do(Value("prefetch", (index, ZERO), INT64, attr=load.access))
+            lines = in_a_run * (count if along_depth else _PANEL_STEPS)
+            begin, end = ((row - tile.begin) * lines // tile.rows for row in (top, top + down))
+            code.append(For(line, begin, end, ONE, [fetch]))
+    return [If(_FIRST + _PANEL_STEPS < tile.depth, code)]
 
 
 def _pack(tile: Tile, panel: Buffer, vectors: Value) -> For:
