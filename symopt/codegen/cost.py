@@ -119,33 +119,52 @@ def _state_bytes(variables: Iterable[Node]) -> int:
 
 
 def _work(kernel: Kernel, indexed: dict[Node, _Indexed], batch: int) -> tuple[int, int, int]:
-    """Flops, bytes read and bytes written. What a pass reads twice counts once: a cache has it."""
-    body, arithmetic = kernel.body, _arithmetic(kernel.body)
+    """Flops, bytes read and bytes written. Passes of equal sizes are counted once."""
+    alike: dict[object, list[Binding]] = {}
+    for each in kernel.bindings:
+        sizes = [(place.node.shape, indexed.get(place.node)) for place in each.places]
+        key = (each.size, each.width, each.depth, each.factors, *sizes)
+        alike.setdefault(key, []).append(each)
+    arithmetic = _arithmetic(kernel.body)
+    works = [
+        [len(same) * count for count in _pass_work(kernel, same[0], arithmetic, indexed, batch)]
+        for same in alike.values()
+    ]
+    flops, read, written = map(sum, zip(*works, strict=True))
+    return flops, read, written
+
+
+def _pass_work(
+    kernel: Kernel,
+    symbolic: Binding,
+    arithmetic: dict[Level, int],
+    indexed: dict[Node, _Indexed],
+    batch: int,
+) -> tuple[int, int, int]:
+    """What a pass reads twice counts once: a cache has it."""
+    body = kernel.body
     flops = read = written = 0
-    for symbolic in kernel.bindings:
-        binding = symbolic.at(batch)
-        rows = binding.size
-        if body.indexed is not None:
-            rows = min(rows, indexed[binding.places[body.indexed].node].rows)
-        visits = {Level.TENSOR: 1, Level.ROW: rows, Level.ELEMENT: rows * binding.width}
-        flops += sum(count * visits[level] for level, count in arithmetic.items())
-        if body.product is not None:
-            per_term = 1 if body.product.attr.left is None else 2
-            if body.product.attr.symmetric and kernel.target.on_cpu:
-                per_term = 1
-            flops += per_term * visits[Level.ELEMENT] * _depth(body.product, binding, batch)
-        for each in (each for each in body.instructions if each.op == "gram"):
-            flops += _depth(each, binding, batch) ** 2 * sum(binding.factors[:2])
-        for number, elements in _elements_read(body, binding, visits, indexed, batch).items():
-            read += elements * body.operands[number].storage.itemsize
-            read += _scales(binding.places[number], binding, rows)
-        read += sum(
-            indexed[p.node].indices * _KEY_BYTES for p in binding.places if p.kind == "keys"
-        )
-        for store in body.stores:
-            elements = kernel.chunks(symbolic) if store.reduction else visits[store.level]
-            written += elements * body.operands[store.operand].storage.itemsize
-            written += _scales(binding.places[store.operand], binding, rows)
+    binding = symbolic.at(batch)
+    rows = binding.size
+    if body.indexed is not None:
+        rows = min(rows, indexed[binding.places[body.indexed].node].rows)
+    visits = {Level.TENSOR: 1, Level.ROW: rows, Level.ELEMENT: rows * binding.width}
+    flops += sum(count * visits[level] for level, count in arithmetic.items())
+    if body.product is not None:
+        per_term = 1 if body.product.attr.left is None else 2
+        if body.product.attr.symmetric and kernel.target.on_cpu:
+            per_term = 1
+        flops += per_term * visits[Level.ELEMENT] * _depth(body.product, binding, batch)
+    for each in (each for each in body.instructions if each.op == "gram"):
+        flops += _depth(each, binding, batch) ** 2 * sum(binding.factors[:2])
+    for number, elements in _elements_read(body, binding, visits, indexed, batch).items():
+        read += elements * body.operands[number].storage.itemsize
+        read += _scales(binding.places[number], binding, rows)
+    read += sum(indexed[p.node].indices * _KEY_BYTES for p in binding.places if p.kind == "keys")
+    for store in body.stores:
+        elements = kernel.chunks(symbolic) if store.reduction else visits[store.level]
+        written += elements * body.operands[store.operand].storage.itemsize
+        written += _scales(binding.places[store.operand], binding, rows)
     return flops, read, written
 
 

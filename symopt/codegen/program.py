@@ -6,43 +6,39 @@ from functools import cached_property
 
 from symopt.codegen.cost import Cost, RowCounts, kernel_costs, program_cost
 from symopt.codegen.passes.body import Binding, Body, Place, combine, extract
+from symopt.codegen.passes.copies import Copies
 from symopt.codegen.passes.fusion import Fusion, too_many_kernels
 from symopt.codegen.passes.hoisting import HostProgram
 from symopt.codegen.passes.kernel import Kernel
 from symopt.codegen.passes.library_calls import library_calls
 from symopt.codegen.passes.parts import with_parts
-from symopt.codegen.passes.schedules import scheduled
 from symopt.codegen.passes.scratch import Scratch
 from symopt.codegen.passes.verify import verify
 from symopt.codegen.passes.workspace import take_turns
-from symopt.codegen.printers.host import host_source
-from symopt.codegen.printers.opencl import opencl_source
-from symopt.codegen.printers.triton import triton_source
+from symopt.codegen.source import source_of
 from symopt.codegen.target import Target
 from symopt.errors import DeviceError
+from symopt.graph.collector import without_collection
 from symopt.graph.limits import MOST_KERNELS
 from symopt.graph.node import FLOAT64, INT64, Node, Tier
 from symopt.graph.step import Step
-
-_PRINTERS = {
-    "cpu": opencl_source,
-    "gpu": opencl_source,
-    "host": host_source,
-    "triton": triton_source,
-}
 
 
 class LoweredStep:
     """Kernels in launch order, each walking a table of tensors."""
 
+    @without_collection
     def __init__(self, step: Step, target: Target) -> None:
         self.step = step
         self.target = target
-        self.host = HostProgram(step)
-        fusion = Fusion(step, self.host.readbacks)
+        self.host, fusion = _fused(step.without_copies)
+        copies = Copies(step.repeats)
+        if not copies.can_copy(fusion.passes):
+            (self.host, fusion), copies = _fused(step), Copies([])
         passes = [extract(each, fusion.term_of) for each in fusion.passes]
         if largest := target.largest_buffer:
             passes = [(with_parts(*each, largest), each[1]) for each in passes]
+        passes = copies.add_passes(fusion.passes, passes, step)
         passes += [combine(node, fusion.flow.ready[node] - 1) for node in fusion.combined]
         self._note_counts([binding for _, binding in passes])
         calls = library_calls(fusion)
@@ -56,9 +52,7 @@ class LoweredStep:
         self.exchanges: dict[int, list[Node]] = {}
         for node in fusion.exchanges:
             self.exchanges.setdefault(fusion.flow.ready[node], []).append(node)
-        for kernel in self.kernels:
-            fields = [field.nodes for field in kernel.fields.values()]
-            self.host.add_scalars(kernel.number, zip(*fields, strict=True))
+        copies.add_arithmetic(self.host, self.kernels)
         for number, call in enumerate(self.calls):
             self.host.add_predicate(number, call.predicate)
         verify(self.kernels, calls)
@@ -73,7 +67,7 @@ class LoweredStep:
     @cached_property
     def source(self) -> str:
         """In the target's language: OpenCL C 1.2, C or Triton."""
-        return _PRINTERS[self.target.kind](scheduled(self.functions, self.target), self.target)
+        return source_of(self.functions, self.target)
 
     @cached_property
     def cost(self) -> Cost:
@@ -111,6 +105,11 @@ class LoweredStep:
                     f"This device has no float64, which the work on {places[0].node!r} needs. "
                     "Use float32, or device='cpu'."
                 )
+
+
+def _fused(step: Step) -> tuple[HostProgram, Fusion]:
+    host = HostProgram(step)
+    return host, Fusion(step, host.readbacks)
 
 
 def _batch(passes: list[tuple[Body, Binding]], target: Target) -> list[Kernel]:

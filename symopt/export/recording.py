@@ -3,6 +3,8 @@
 Inputs are short patterns that repeat, and results are samples, so a large model's file is small.
 """
 
+from __future__ import annotations
+
 import math
 import struct
 from collections.abc import Iterator

@@ -378,9 +378,10 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 
 def reachable(roots: Iterable[Node]) -> list[Node]:
     """Every node that `roots` depend on, arguments first. Works at any depth."""
-    seen = set(roots)
-    level = seen
-    while level:
-        level = {arg for node in level for arg in node.args if arg not in seen}
-        seen |= level
+    seen: dict[Node, None] = {}
+    stack = list(roots)  # depth first, since the nodes of one tensor lie together in memory
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen[node] = None
+            stack += node.args
     return sorted(seen, key=attrgetter("index"))

@@ -1,17 +1,19 @@
 """The part of a graph that one step runs."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from symopt.errors import GraphError
+from symopt.graph.collector import without_collection
 from symopt.graph.graph import Graph
 from symopt.graph.indexing import index_limits
 from symopt.graph.lengths import BATCH
 from symopt.graph.node import Node, as_node, reachable, unwrap
+from symopt.graph.repeats import Repeat, find_repeats
 from symopt.graph.settings import Cell
 from symopt.graph.subnormals import flush_floors
 
@@ -26,8 +28,31 @@ class Step:
     variables: list[Node]
 
     @cached_property
+    def repeats(self) -> list[Repeat]:
+        return find_repeats(self.nodes, self.assignments, self.outputs)
+
+    @property
+    def without_copies(self) -> "Step":
+        """The step that leaves out the updates of the copies in `repeats`."""
+        return self._reduced or self
+
+    @cached_property
+    def _reduced(self) -> "Step | None":
+        copied = {
+            variable
+            for each in self.repeats
+            for node, counterparts in each.counterparts.items()
+            if node in self.assignments
+            for variable in counterparts
+        }
+        if not copied:
+            return None
+        kept = {old: new for old, new in self.assignments.items() if old not in copied}
+        return replace(self, nodes=reachable([*kept.values(), *self.outputs]), assignments=kept)
+
+    @cached_property
     def index_limits(self) -> dict[Node, tuple[int, str]]:
-        return index_limits(self.nodes)
+        return index_limits(self.without_copies.nodes)
 
     @cached_property
     def batch_axes(self) -> dict[int, int]:
@@ -41,7 +66,7 @@ class Step:
 
         None if they never may. Flushing spares a CPU a tenfold slowdown as moments decay.
         """
-        return flush_floors(self.nodes)
+        return flush_floors(self.without_copies.nodes)
 
     def may_flush_subnormals(self) -> bool:
         """Whether, with the present settings, flushing them changes no more than rounding does."""
@@ -63,6 +88,7 @@ class Step:
         return 0
 
 
+@without_collection
 def select_step(
     graph: Graph, updates: Node | Iterable[Node], outputs: Node | Iterable[Node] = ()
 ) -> Step:

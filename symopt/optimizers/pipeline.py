@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from symopt.errors import GraphError
+from symopt.graph.collector import without_collection
 from symopt.graph.graph import Graph, for_count, graph_of
 from symopt.graph.node import FLOAT64, Node, all_of, as_node, cast, is_flag, unwrap
 from symopt.graph.storage import Storage
@@ -21,6 +22,7 @@ from symopt.optimizers.stages import Constraint, Regularizer, Transform, WeightT
 _INHERITED: Any = object()
 
 
+@without_collection
 def build_updates(
     optimizer: Grouped,
     weights: Iterable[Node],

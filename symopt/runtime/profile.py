@@ -1,6 +1,5 @@
 """Where the time of a real step goes."""
 
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ def profile(
         parts.append(launches)
 
     def timing(cost: Cost, seconds: list[float], launches: int) -> Timing:
-        median = statistics.median(seconds)
+        median = float(np.median(seconds))
         share = cost.bytes_moved / median / bandwidth if median else 0.0
         return Timing(median, cost.bytes_moved, launches, share)
 

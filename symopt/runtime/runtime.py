@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from symopt.codegen.target import Target
 from symopt.errors import DeviceError, GraphError, InputError
 from symopt.graph.coding import decode, encode, stored_shape
+from symopt.graph.collector import without_collection
 from symopt.graph.graph import Graph
 from symopt.graph.node import FLOAT64, Node, Tier
 from symopt.graph.step import select_step
@@ -77,6 +78,7 @@ class Runtime:
         with self.lock:
             self.device.wait()
 
+    @without_collection
     def compile(
         self, updates: Node | Iterable[Node], outputs: Node | Iterable[Node] = ()
     ) -> Executable:
