@@ -3,15 +3,15 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from symopt.binding.step import BoundStep
 from symopt.graph.coding import stored_bytes, stored_shape
 from symopt.graph.node import Node
-from symopt.graph.tensor import Array
-from symopt.runtime.memory import HostMemory, view
+from symopt.runtime.device_array import AddressedMemory
+from symopt.runtime.memory import Block, HostMemory, view
 from symopt.runtime.store import Store
 from symopt.runtime.stored import Stored, coding_of
 
@@ -35,23 +35,29 @@ def adopt_state(
     step: BoundStep,
     values: Mapping[Node, Stored | Resident | None],
     borrowed: Collection[Node] = (),
-    on_host: bool = False,
-) -> dict[Node, Array]:
+    as_arrays: bool = False,
+) -> dict[Node, Any]:
     """Give variables these values, or for None their initial ones, converted to their storage.
 
     The arrays of the `borrowed` variables are updated in place from now on, and resident state
-    keeps its memory if that fits. With `on_host`, the others get new arrays too. Returns all the
-    arrays.
+    keeps its memory if that fits. With `as_arrays`, the others get new arrays too: on the host,
+    unless the device has arrays with addresses. Returns all the arrays.
     """
     store = step.runtime.store
-    arrays: dict[Node, Array] = {}
+    arrays: dict[Node, Any] = {}
     copied: dict[Node, Stored | Resident | None] = {}
     for node, value in values.items():
         if isinstance(value, Stored) and node in borrowed:
             arrays[node] = value.array
         elif not (isinstance(value, Resident) and store.share(node, *value)):
             copied[node] = value
-    if on_host:
+    if as_arrays and isinstance(store.memory, AddressedMemory):
+        for node, value in copied.items():
+            new = store.memory.new_array(stored_shape(node), node.tensor.storage)
+            if value is None:
+                store.initialize(node, cast(Block, store.memory.borrow(new)))
+            arrays[node] = store.in_axis_order(node, new)
+    elif as_arrays:
         blocks = HostMemory().allocate([stored_bytes(node) for node in copied])
         for (node, value), block in zip(copied.items(), blocks, strict=True):
             packed = view(block, stored_shape(node), node.tensor.storage)

@@ -23,7 +23,7 @@ class Spans:
     def __init__(self, arrays: Mapping[Node, Any]) -> None:
         found = sorted(
             (
-                (*_span(array), node.index, node, array)
+                (*span_of(array), node.index, node, array)
                 for node, array in arrays.items()
                 if node.size
             )
@@ -57,7 +57,7 @@ class Spans:
                 self._refuse_array(node, array)
 
     def _refuse_array(self, node: Node, array: Any) -> None:
-        start, end = _span(array)
+        start, end = span_of(array)
         for k in range(bisect_right(self._reach, start), bisect_left(self._starts, end)):
             other, written = self._entries[k]
             if other is node or self._ends[k] <= start:
@@ -67,7 +67,7 @@ class Spans:
                 raise InputError(f"{node!r} shares memory with {other!r}, which the step writes.")
 
 
-def _span(array: Any) -> tuple[int, int]:
+def span_of(array: Any) -> tuple[int, int]:
     if isinstance(array, np.ndarray):
         return byte_bounds(array)
     if isinstance(array, AddressedArray):

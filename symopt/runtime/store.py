@@ -50,7 +50,7 @@ class Store:
                 self.graph.write_initial(variable, self.view(variable))
         tensors = [variable for variable in missing if variable not in self.slots]
         for variable, block in zip(tensors, self.allocate(tensors), strict=True):
-            self._initialize(variable, block)
+            self.initialize(variable, block)
             self.blocks[variable] = block
 
     def allocate(self, tensors: list[Node]) -> list[Block]:
@@ -101,7 +101,7 @@ class Store:
         weight = weight_of(variable)
         return self.orders.get(weight) if variable.shape == weight.shape else None
 
-    def in_axis_order(self, variable: Node, packed: Array) -> Array:
+    def in_axis_order(self, variable: Node, packed: Any) -> Any:
         """A view of contiguous values that lie as `variable` does, indexed as usual."""
         order = self.order_of(variable)
         if order is None:
@@ -114,7 +114,8 @@ class Store:
             slot = self.slots[variable]
             return self.scalars[variable.dtype][slot : slot + 1].reshape(())
         packed = view(self.blocks[variable], stored_shape(variable), variable.tensor.storage)
-        return self.in_axis_order(variable, packed)
+        ordered: Array = self.in_axis_order(variable, packed)
+        return ordered
 
     def read(self, variable: Node) -> Array:
         self.ensure([variable])
@@ -171,7 +172,7 @@ class Store:
         order = self.order_of(variable)
         return array if order is None else array.transpose(order)
 
-    def _initialize(self, variable: Node, block: Block) -> None:
+    def initialize(self, variable: Node, block: Block) -> None:
         tensor = variable.tensor
         if self.memory.is_host:
             self.graph.write_initial(variable, view(block, stored_shape(variable), tensor.storage))

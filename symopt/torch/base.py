@@ -15,19 +15,19 @@ from symopt.binding.options import Options
 from symopt.errors import SettingError
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.transforms.constraints import Unscale
-from symopt.torch import checkpoints
+from symopt.torch import checkpoints, places
 from symopt.torch.binding import Binding, Masks
 from symopt.torch.coded import unguarded
+from symopt.torch.device_scalars import with_host_counts
+from symopt.torch.parameters import SeveralDevicesError
 from symopt.torch.recipe import Recipe
+from symopt.torch.report import Report, read
+from symopt.torch.several import SeveralDevices
 from symopt.torch.state import Entry
 from symopt.torch.switching import switched
-from symopt.torch.tensors import is_distributed
+from symopt.torch.tensors import is_distributed, local
 
 NO_MASKS: Masks = {}
-_UNSUPPORTED = {
-    "differentiable": "autograd cannot follow a compiled step",
-    "capturable": "a step on the CPU cannot be part of a CUDA graph",
-}
 
 
 def _hooks_of(register: Callable[[Any], RemovableHandle]) -> Any:
@@ -39,22 +39,33 @@ _PRE_HOOKS, _POST_HOOKS = _hooks_of(register_pre_hook), _hooks_of(register_post_
 
 
 class Compiled(torch.optim.Optimizer):
-    report: dict[str, Any]  # what the rule exposed in the last step, such as "grad_norm"
-
+    _report: Report
     _recipe: Recipe
     _binding: Binding | None = None
+    _several: SeveralDevices | None = None  # in its place, once the parameters have needed that
     _has_hooks = False
     _finish_step: Callable[[Masks | None], None] | None = None  # under `step_in_backward`
     _pickled: ClassVar[tuple[str, ...]] = ("report",)
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What the rule exposed in the last step, such as "grad_norm". It waits for a GPU."""
+        return read(self._report)
+
+    @report.setter
+    def report(self, report: dict[str, Any]) -> None:
+        self._report = report
 
     def _recipe_for(self, rule: Optimizer, options: Options) -> Recipe:
         raise NotImplementedError
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        # In a loaded group these only describe the machine that wrote it, and are left alone.
-        for key, reason in _UNSUPPORTED.items():
-            if isinstance(param_group, dict) and param_group.get(key, self.defaults.get(key)):
-                raise SettingError(f"symopt.torch cannot honour {key}=True: {reason}.")
+        # In a loaded group it only describes the machine that wrote it, and is left alone.
+        key = "differentiable"
+        if isinstance(param_group, dict) and param_group.get(key, self.defaults.get(key)):
+            raise SettingError(
+                f"symopt.torch cannot honour {key}=True: autograd cannot follow a compiled step."
+            )
         super().add_param_group(param_group)
 
     def register_step_pre_hook(self, hook: Any) -> RemovableHandle:
@@ -96,10 +107,20 @@ class Compiled(torch.optim.Optimizer):
         if self._finish_step is not None:
             self._finish_step(masks)
             return loss
-        if ("found_inf" in vars(self) or self._recipe.first) and not self._read_scaler():
+        recipe = self._recipe
+        is_scaled = "found_inf" in vars(self) or recipe.first or recipe.scaler.found_inf is not None
+        if is_scaled and not self._read_scaler():
             return loss
         masks = masks or NO_MASKS
-        binding = self._bound(masks)
+        try:
+            binding = None if self._several else self._bound(masks)
+        except SeveralDevicesError:
+            binding = None
+        if binding is None:
+            self._before_parts()
+            self._binding, self._several = None, self._several or SeveralDevices()
+            self._report = self._several.step(self.param_groups, self.state, self._recipe, masks)
+            return loss
         report = binding.run(self.param_groups, self.state, masks)
         if report is None:
             rebind = partial(self._rebind, masks)
@@ -108,11 +129,11 @@ class Compiled(torch.optim.Optimizer):
             )
             report = self._binding.run(self.param_groups, self.state, masks)
         assert report is not None
-        self.report = report
+        self._report = report
         return loss
 
     def _before_parts(self) -> None:
-        """What `_bound` does beside binding, for a step that is taken one parameter at a time."""
+        """What `_bound` does beside binding, for a step that is taken in parts."""
 
     def _bound(self, masks: Masks = NO_MASKS) -> Binding:
         binding = self._binding
@@ -130,8 +151,12 @@ class Compiled(torch.optim.Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """What GradScaler asks an optimizer. It refuses to unscale float16, so the step does.
 
-        For all others it is left to GradScaler: Lightning will not clip if this is true.
+        It is also true where a step must not wait for a GPU. For all others, as in torch, it is
+        left to GradScaler: Lightning will not clip if this is true.
         """
+        is_asked = any(group.get("fused") or group.get("capturable") for group in self.param_groups)
+        if (is_asked or not self._recipe.is_drop_in) and self._is_on_one_device():
+            return True
         return any(p.dtype == torch.float16 for group in self.param_groups for p in group["params"])
 
     @_step_supports_amp_scaling.setter
@@ -140,20 +165,36 @@ class Compiled(torch.optim.Optimizer):
 
     def _read_scaler(self) -> bool:
         """Takes what GradScaler left on this object. Returns whether the step is to be taken."""
-        if getattr(self, "found_inf", False):
+        found_inf, scale = (local(getattr(self, k, None)) for k in ("found_inf", "grad_scale"))
+        is_read_there = isinstance(found_inf, Tensor) and self._is_on_one_device()
+        if not is_read_there and found_inf:
             return False
-        scale = getattr(self, "grad_scale", None)
         if scale is not None and not self._recipe.first:
             self._recipe = replace(self._recipe, first=(Unscale(1.0),))
+        flags = self._recipe.scaler
+        flags.found_inf, flags.scales = found_inf if is_read_there else None, {}
         for unscale in self._recipe.first:
-            unscale.set(scale=1.0 if scale is None else float(scale))
+            if is_read_there and isinstance(scale, Tensor):
+                flags.scales[unscale.settings["scale"]] = scale
+            else:
+                unscale.set(scale=1.0 if scale is None else float(scale))
         return True
+
+    def _is_on_one_device(self) -> bool:
+        """Whether Triton steps all of the parameters, in one place."""
+        by_device = {p.device: p for group in self.param_groups for p in group["params"]}
+        if self._several is not None or len(by_device) != 1:
+            return False
+        (tensor,) = by_device.values()
+        return not tensor.is_meta and places.place_of(tensor, self._recipe.options).by_triton
 
     def state_dict(self) -> dict[str, Any]:
         with self.register_state_dict_post_hook(type(self)._exported, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
 
     def _exported(self, state_dict: dict[str, Any]) -> None:
+        if self._binding is not None:
+            self._binding.raise_refusal()
         checkpoints.strip_code(state_dict["param_groups"], self._recipe)
         replaced = self._saved_entries()
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
@@ -163,6 +204,7 @@ class Compiled(torch.optim.Optimizer):
                     entry = {key: unguarded(value) for key, value in entry.items()}
                 if entry is not None:
                     state_dict["state"][index] = entry
+        state_dict["state"].update(with_host_counts(state_dict["state"]))
 
     def _saved_entries(self) -> dict[Tensor, Entry]:
         """Those that a checkpoint holds in another form than `state` does."""
@@ -170,7 +212,12 @@ class Compiled(torch.optim.Optimizer):
             coded = [p for p in group["params"] if checkpoints.is_coded(self.state.get(p))]
             if coded and (group.get("state_dtype") != "8bit" or any(map(is_distributed, coded))):
                 # Binding converts the entries, in place, to the `state_dtype` of their groups.
-                return checkpoints.widened_entries(self._bound(), self.state)
+                if self._several is None:
+                    return checkpoints.widened_entries(self._bound(), self.state)
+                shares = self._several.shares(self.param_groups, self._recipe).values()
+                bindings = (share.bound(self.state, NO_MASKS) for share in shares)
+                entries = (checkpoints.widened_entries(each, self.state) for each in bindings)
+                return {tensor: entry for each in entries for tensor, entry in each.items()}
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -202,7 +249,13 @@ class Compiled(torch.optim.Optimizer):
         except KeyError as error:  # from torch's class, which looks for its counts
             raise ValueError(f"The loaded state has no {error}: it is another rule's.") from None
         if any(isinstance(key, Tensor) and entry for key, entry in state.items()):
-            binding = Binding(self.param_groups, self._recipe, self._binding, NO_MASKS)
+            try:
+                binding = Binding(self.param_groups, self._recipe, self._binding, NO_MASKS)
+            except SeveralDevicesError:
+                for share in SeveralDevices().shares(self.param_groups, self._recipe).values():
+                    binding = Binding(share.groups, share.recipe, None, NO_MASKS)
+                    checkpoints.adopt_loaded(binding, self.state, share.recipe)
+                return
             if checkpoints.adopt_loaded(binding, self.state, self._recipe):
                 self._binding = binding
 
@@ -213,6 +266,8 @@ class Compiled(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "report" in state:
+            self.report = vars(self).pop("report")
         if "_rule" in state:  # from pickle or deepcopy; wrappers and loading give only some keys
             self._recipe = self._recipe_for(vars(self).pop("_rule"), vars(self).pop("_options"))
             checkpoints.guard_codes(self.state)

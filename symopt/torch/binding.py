@@ -18,12 +18,15 @@ from symopt.binding.state import keep_originals
 from symopt.binding.step import BoundStep
 from symopt.errors import InputError
 from symopt.optimizers.scope import Scope
+from symopt.runtime.backends.triton.launcher import TritonLauncher
 from symopt.runtime.process import core_quota
 from symopt.torch.distributed import refuse_tiles
 from symopt.torch.groups import GroupSettings
 from symopt.torch.layouts import SOMEWHERE, Layouts, layout_of
 from symopt.torch.parameters import Parameter, select
+from symopt.torch.places import IN_HOST_MEMORY, Place
 from symopt.torch.recipe import ParamGroup, Recipe
+from symopt.torch.report import Report
 from symopt.torch.state import SharedState, State
 from symopt.torch.tensors import HOST, is_distributed, is_wrapper, local
 
@@ -45,6 +48,7 @@ class Binding:
     parameters: list[Parameter]
     tensors: list[Tensor]  # of `parameters`
     _settings: GroupSettings
+    _runner: TritonLauncher | None = None
 
     def __init__(
         self, groups: list[ParamGroup], recipe: Recipe, earlier: "Binding | None", masks: Masks
@@ -54,6 +58,8 @@ class Binding:
         self._grouped, self._lengths = list(chain.from_iterable(lists)), list(map(len, lists))
         known = dict(zip(earlier.tensors, earlier.step.specs, strict=True)) if earlier else {}
         parameters, self._idle = select(groups, recipe, known)
+        self.place = place = _place_of(parameters)
+        place.refuse_capture("it is not built yet. Take an ordinary step first.")
         names: list[list[str]] = [[] for _ in groups]
         specs = []
         for each in parameters:
@@ -67,15 +73,17 @@ class Binding:
                 spec = spec._replace(form=form)
             specs.append(spec)
         varied = earlier._settings.varied if earlier else ()
-        self._settings = settings = GroupSettings(recipe, groups, names, varied)
-        self.step = step = BoundStep(settings.optimizer, specs, recipe.options)
+        self._settings = settings = GroupSettings(recipe, groups, names, varied, place)
+        self.step = step = BoundStep(settings.optimizer, specs, place.options(recipe.options))
         refuse_tiles(step, [each.tensor for each in parameters])
         averages = Scope.of(settings.core, step.graph).averages
         for twin, original in settings.originals.items():
             if twin in averages:  # the user asks for them through the rule that was passed
                 averages[original] = averages[twin]
         self._attach(parameters)
-        self.state = SharedState(step, parameters, recipe, earlier.state if earlier else None)
+        self.state = SharedState(
+            step, parameters, recipe, place, earlier.state if earlier else None
+        )
         if earlier is not None:
             former = {p.name: known[p.tensor].name for p in parameters if p.tensor in known}
             keep_originals(step, earlier.step, former)
@@ -116,17 +124,16 @@ class Binding:
         if self._layouts is None or not self._layouts.are_in_place(held):
             parameters, idle = select(groups, recipe, set(self.tensors))
             specs = self.step.specs
-            if (
-                len(parameters) != len(specs)
-                or [p.spec(spec.form) for p, spec in zip(parameters, specs, strict=True)] != specs
-            ):
+            if (len(parameters), _place_of(parameters)) != (len(specs), self.place) or [
+                p.spec(spec.form) for p, spec in zip(parameters, specs, strict=True)
+            ] != specs:
                 return False
             self._idle = idle
             self._attach(parameters)
         self.state.refresh(state)
         return True
 
-    def run(self, groups: list[ParamGroup], state: State, masks: Masks) -> dict[str, Any] | None:
+    def run(self, groups: list[ParamGroup], state: State, masks: Masks) -> Report | None:
         """Returns what the rule exposes, or None if the gradients need a new binding."""
         grads: list[Any]
         if self._is_sharded:
@@ -170,10 +177,9 @@ class Binding:
         self._plain[number] = layout if _is_fed_as_it_lies(grad, feeds) else None
         return feeds
 
-    def _run_in_turns(
-        self, state: State, grads: list[Any], feeds: list[list[Any]]
-    ) -> dict[str, Any]:
-        step, report = self.step, {}
+    def _run_in_turns(self, state: State, grads: list[Any], feeds: list[list[Any]]) -> Report:
+        report: Report = {}
+        step = self.step
         inputs = [(number, value) for number, each in enumerate(feeds) for value in each]
         if step.used is not None:
             inputs = [inputs[position] for position in step.used]
@@ -208,8 +214,9 @@ class Binding:
         stepped: list[Tensor],
         addresses: Any,
         others: dict[int, Any],
-    ) -> dict[str, Any]:
-        step, before = self.step, self.state.clock()
+    ) -> Report:
+        step, runner = self.step, self._ready_runner() if self.place.by_triton else None
+        before = self.state.clock() if runner is None else runner.steps_started
         if (threads := torch.get_num_threads()) != self._threads:
             step.runtime.threads = step.options.threads or min(threads, _core_quota() or threads)
             self._threads = threads
@@ -218,11 +225,27 @@ class Binding:
             increment_version(stepped)
             self.state.publish(state, grads)
         except BaseException:
-            if self.state.clock() != before:  # Ctrl-C came after the step was taken
+            now = self.state.clock() if runner is None else runner.steps_started
+            if now != before:  # Ctrl-C came after the step was taken
                 increment_version(stepped)
                 self.state.publish(state, grads)
             raise
+        if runner is not None and outputs:
+            return lambda: step.report(runner.outputs())
         return step.report(outputs) if outputs else {}
+
+    def _ready_runner(self) -> TritonLauncher:
+        runner, scaler = self.step.executable.runner, self._recipe.scaler
+        assert isinstance(runner, TritonLauncher)
+        runner.defers_outputs, runner.skip_flag = True, scaler.found_inf
+        runner.device_settings = self._settings.on_device() | scaler.scales
+        self._runner = runner
+        return runner
+
+    def raise_refusal(self) -> None:
+        """Wait for a device that may have refused a step, and raise if it has."""
+        if self._runner is not None:
+            self._runner.check()
 
     @contextmanager
     def buffers(self, written: list[Tensor]) -> Iterator[None]:
@@ -241,6 +264,10 @@ class Binding:
         finally:
             for held, buffer in pairs:
                 held.copy_(buffer)
+
+
+def _place_of(parameters: list[Parameter]) -> Place:
+    return parameters[-1].place if parameters else IN_HOST_MEMORY  # placeholders come first
 
 
 def _is_fed_as_it_lies(grad: Any, feeds: list[Any]) -> bool:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from symopt.errors import InputError
 from symopt.graph.node import Node
+from symopt.runtime.feeds import on_host
 from symopt.runtime.stored import Stored, coding_of
+from symopt.torch.places import IN_HOST_MEMORY, Place
 from symopt.torch.tensors import local, values_of
 
 CODING = "/coding"  # after a key: the key of the number that says how its bytes are coded
@@ -65,12 +67,17 @@ def coding_number(variable: Node) -> int | None:
     return 10 * int(version) + next(digit for digit in _KINDS if _KINDS[digit] == kind)
 
 
-def stored_state(entry: Mapping[Any, Any], key: str, variable: Node, what: str) -> Stored:
+def stored_state(
+    entry: Mapping[Any, Any], key: str, variable: Node, what: str, place: Place = IN_HOST_MEMORY
+) -> Stored:
+    """What needs no converting is left in `place`, if it lies there."""
     value, coding = entry[key], entry.get(key + CODING)
     if not isinstance(value, Tensor):
         raise InputError(f"{what} must be a tensor, but is a {type(value).__name__}.")
-    array = values_of(local(unguarded(value)), what)
+    held = local(unguarded(value))
+    array = place.array(held, what) if place.holds(held) else values_of(held, what)
     if value.dtype != torch.uint8 and coding is not None:
+        array = on_host(array)
         if array.shape == variable.shape:  # values have replaced the codes
             coding = None
         elif (array == (codes := array.clip(0, 255).astype("uint8"))).all():
@@ -82,4 +89,4 @@ def stored_state(entry: Mapping[Any, Any], key: str, variable: Node, what: str) 
         stored.check(variable)
     except InputError as error:
         raise InputError(f"{what} does not fit: {error} Replace or delete it.") from None
-    return stored
+    return stored if stored.fits(variable) else stored._replace(array=on_host(array))

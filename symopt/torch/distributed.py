@@ -24,14 +24,18 @@ class AllGather:
     groups: tuple[Any, ...]  # one for each axis of a mesh that shards; None is the default group
 
     def __call__(self, values: Array) -> Array:
-        gathered = torch.tensor(values, device=HOST)
+        return self.on_device(torch.tensor(values, device=HOST)).numpy()
+
+    def on_device(self, values: Tensor) -> Tensor:
+        """On a GPU, `wait` holds up only the stream."""
+        gathered = values
         for group in self.groups:
             parts = gathered.new_empty(dist.get_world_size(group), *gathered.shape)
             message = dist.all_gather(list(parts), gathered, group=group, async_op=True)
             _sent.append(message)
             message.wait()
             gathered = parts
-        return gathered.reshape(-1, len(values)).numpy()
+        return gathered.reshape(-1, len(values))
 
 
 def has_peers() -> bool:

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -17,11 +18,20 @@ from symopt.optimizers.component import Component
 from symopt.optimizers.declarations import ANY, NON_NEGATIVE, Declaration, Hyper, Interval
 from symopt.optimizers.groups import Group
 from symopt.optimizers.wrapper import Wrapper
+from symopt.torch.places import Place
 from symopt.torch.recipe import ParamGroup, Recipe, layers_of
 
 STORAGE_KEYS = ("state_dtype", "rounding", "seed")
 
 _ABSENT = object()
+
+
+@dataclass(frozen=True, eq=False)
+class _OnDevice:
+    tensor: Tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _OnDevice) and other.tensor is self.tensor
 
 
 class GroupSettings:
@@ -33,6 +43,7 @@ class GroupSettings:
         param_groups: list[ParamGroup],
         names: list[list[str]],
         varied: Collection[str],
+        place: Place,
     ) -> None:
         self._recipe = recipe
         self._rules = list(map(recipe.rule_of, param_groups))
@@ -43,7 +54,9 @@ class GroupSettings:
             own = recipe if rule is None else recipe.for_group(groups[0])
             # What a group says of these must not give way to the values of the other groups.
             common = [k for k, d in own.core.declared.items() if rule is not None and d.common]
-            self._shares.append((_RuleSettings(own, groups, members, {*varied, *common}), numbers))
+            self._shares.append(
+                (_RuleSettings(own, groups, members, {*varied, *common}, place), numbers)
+            )
         main, *others = (settings for settings, _ in self._shares)
         self.core, self.varied = main.core, main.varied.union(*(o.varied for o in others))
         self.originals = {c: o for each in (main, *others) for c, o in each.originals.items()}
@@ -53,6 +66,10 @@ class GroupSettings:
             each.add_named_groups()
         stages = (self.core if stage is recipe.core else stage for stage in recipe.stages)
         self.optimizer = Chain(*recipe.first, *stages)
+
+    def on_device(self) -> dict[Setting, Tensor]:
+        """The learning rates that are tensors which the device reads itself."""
+        return {k: v for settings, _ in self._shares for k, v in settings.on_device.items()}
 
     def refresh(self, param_groups: list[ParamGroup]) -> bool:
         """Take the groups' present values. Returns False if that needs other groups in the rule."""
@@ -77,15 +94,19 @@ class _RuleSettings:
         param_groups: list[ParamGroup],
         names: list[list[str]],
         varied: Collection[str],
+        place: Place,
     ) -> None:
-        self._recipe, self._original = recipe, recipe.core
+        self._recipe, self._original, self._place = recipe, recipe.core, place
+        self.on_device: dict[Setting, Tensor] = {}
         keys = [key for key in recipe.keys if key != "optimizer"]
         self.core = core = _copy_for_groups(recipe.core, recipe)
         self.originals = dict(zip(layers_of(core), layers_of(recipe.core), strict=True))
         self.names = list(chain.from_iterable(names))
 
         def differs(key: str) -> bool:
-            return not _is_uniform([_plain(group.get(key, _ABSENT)) for group in param_groups])
+            return not _is_uniform(
+                [_plain(group.get(key, _ABSENT)) for group in self._unread(param_groups)]
+            )
 
         self.varied = {*varied, *filter(differs, keys)}
         if differs("initial_lr"):  # a warm-up starts them all at zero
@@ -114,6 +135,8 @@ class _RuleSettings:
         return part
 
     def refresh(self, param_groups: list[ParamGroup]) -> bool:
+        if self._place.by_triton:
+            param_groups = self._unread(param_groups)
         now = [group.get(key, _ABSENT) for key in self._keys for group in param_groups]
         if not _equal(now, self._seen):
             count = len(param_groups)
@@ -125,6 +148,14 @@ class _RuleSettings:
                 elif not (_equal(now[span], self._seen[span]) or self._take(key, now[span], span)):
                     return False
         return [changes.value for changes in self._changes] == self._seen_changes
+
+    def _unread(self, groups: list[ParamGroup]) -> list[ParamGroup]:
+        """With each rate that lies on the device wrapped, so that comparing it reads nothing."""
+
+        def is_there(rate: object) -> bool:
+            return isinstance(rate, Tensor) and self._place.by_triton and self._place.holds(rate)
+
+        return [g | {"lr": _OnDevice(g["lr"])} if is_there(g.get("lr")) else g for g in groups]
 
     def _take(self, key: str, given: list[Any], span: slice) -> bool:
         values = [value if type(value) is float else _plain(value) for value in given]
@@ -140,12 +171,18 @@ class _RuleSettings:
             setting.assign(self._original.settings[key].value)
         else:
             setting.assign(self.core.declared[key].parse(setting.name, value))
+        if key == "lr":
+            owners: list[Any] = self._groups if key in self.varied else [self.core]
+            pairs = zip(owners, values, strict=False)
+            self.on_device = {o.settings[key]: v.tensor for o, v in pairs if type(v) is _OnDevice}
         self._seen[span] = values
         return True
 
     def _meaning(self, key: str, value: Any) -> Any:
         """A group's value as torch would read it, in the terms of the rule."""
         declaration, is_drop_in = self.core.groups.declared[key], self._recipe.is_drop_in
+        if type(value) is _OnDevice:
+            value = _plain(value.tensor)
         if is_drop_in and key in STORAGE_KEYS:
             return _storage_value(declaration, value)
         if is_drop_in and (value is _ABSENT or not is_data(value)):

@@ -17,6 +17,7 @@ from symopt.torch.binding import Binding, Masks
 from symopt.torch.distributed import has_peers
 from symopt.torch.parameters import names_of
 from symopt.torch.recipe import ParamGroup, Recipe
+from symopt.torch.report import read
 from symopt.torch.state import Entry, State
 from symopt.torch.switching import switched
 
@@ -150,7 +151,7 @@ class StepInBackward:
         part.common = {key: part.state.get(tensor, {}).get(key) for key in part.common}
         part.arrivals, tensor.grad = 0, None
         self._stepped.add(tensor)
-        for name, value in (report or {}).items():
+        for name, value in read(report or {}).items():
             if isinstance(value, dict):  # by weight
                 self._report.setdefault(name, {}).update(value)
             else:

@@ -15,14 +15,14 @@ from symopt.errors import InputError
 from symopt.graph.ranks import Spread
 from symopt.graph.sparse import SparseRows
 from symopt.graph.tensor import Array
+from symopt.torch import places
 from symopt.torch.distributed import spread_of
 from symopt.torch.lazy.feeds import lazy_feeds, lazy_form
 from symopt.torch.lazy.gradient import written_out
+from symopt.torch.places import IN_HOST_MEMORY, Place
 from symopt.torch.recipe import ParamGroup, Recipe
 from symopt.torch.tensors import (
     FLOATS,
-    HOST,
-    as_array,
     copy_of,
     is_direct,
     is_distributed,
@@ -30,10 +30,12 @@ from symopt.torch.tensors import (
     overlaps,
     read_only,
     real,
-    require_cpu,
     require_memory,
-    values_of,
 )
+
+
+class SeveralDevicesError(InputError):
+    """One binding takes the parameters of one place."""
 
 
 @dataclass(eq=False)
@@ -41,7 +43,8 @@ class Parameter:
     tensor: Tensor
     name: str
     group: int
-    array: Array  # the real numbers that the step updates
+    array: Any  # the real numbers that the step updates
+    place: Place = IN_HOST_MEMORY
     spread: Spread | None = None
     buffer: Tensor | None = None  # holds `array`, if that is copied in and out at each step
     turn: int = 0  # parameters that share memory are updated one after another, as in torch
@@ -86,8 +89,11 @@ class Parameter:
         self, spec: WeightSpec, order: Order | None, grad: Any, mask: Tensor | None
     ) -> list[Any]:
         """The gradient as factors, `SparseRows` or a contiguous tensor, and then any mask."""
-        what, form = f"The gradient of {self}", spec.form
-        require_cpu(grad, what)
+        what, form, place = f"The gradient of {self}", spec.form, self.place
+        if grad.device != place.device:
+            raise InputError(
+                f"{what} is on the device {str(grad.device)!r}, not {str(place.device)!r}."
+            )
         shape = spec.shape[:-1] if grad.is_complex() else spec.shape
         if grad.shape != shape:
             raise InputError(f"{what} has shape {tuple(grad.shape)}, not {shape}.")
@@ -97,21 +103,22 @@ class Parameter:
         if form.sparse and grad.is_sparse:
             # torch's documented way to read a sparse tensor without sorting it
             indices, values = grad._indices()[0], grad._values()
-            return [SparseRows(as_array(indices, what), values_of(values, what))]
+            return [SparseRows(place.values(indices, what), place.values(values, what))]
         if form.sparse:
-            return [spec.all_rows(values_of(grad, what))]
+            every_row = torch.arange(shape[0], device=place.device)
+            return [SparseRows(place.values(every_row, what), place.values(grad, what))]
         if grad.layout is not torch.strided and form.mask is not None:
-            mask = torch.zeros(form.mask, dtype=torch.bool, device=HOST)
+            mask = torch.zeros(form.mask, dtype=torch.bool, device=place.device)
             mask[tuple(grad.to_sparse_coo().coalesce().indices())] = True
-        packed = real(grad if is_direct(grad) else copy_of(grad, what))
+        packed = real(grad if is_direct(grad) else copy_of(grad, what, place.device))
         require_memory(packed, what)
         packed = (packed if order is None else packed.permute(order)).contiguous()
         if form.mask is None:
             return [packed]
         if mask is None:
-            return [packed, np.ones(form.mask, bool)]
-        mask = torch.as_tensor(local(mask), device=HOST)
-        return [packed, values_of(mask, f"The mask of {self}")]
+            mask = torch.ones(form.mask, dtype=torch.bool, device=place.device)
+        mask = torch.as_tensor(local(mask), device=place.device)
+        return [packed, place.values(mask, f"The mask of {self}")]
 
 
 def select(
@@ -131,6 +138,11 @@ def select(
                 usable.append(_parameter(tensor, name, group, recipe))
             except InputError as error:
                 faults[tensor] = error.with_traceback(None)
+    if len(devices := {each.place: str(each.place.device) for each in usable}) > 1:
+        raise SeveralDevicesError(
+            f"The parameters are on the devices {sorted(devices.values())}, each with a step of "
+            "its own. This needs them on one device."
+        )
     direct = [each for each in usable if each.buffer is None]
     for each, locked in zip(direct, read_only([local(p.tensor) for p in direct]), strict=True):
         if locked or 0 in _long_strides(each.array):
@@ -146,15 +158,17 @@ def select(
 
 def _parameter(tensor: Tensor, name: str, group: int, recipe: Recipe) -> Parameter:
     what, held = f"The parameter {name!r}", local(tensor)
-    require_cpu(held, what)
+    place = places.place_of(held, recipe.options, what)
     if held.layout is not torch.strided or held.dtype.to_real() not in FLOATS:
         raise InputError(
             f"{what} has dtype {held.dtype} and layout {held.layout}, but symopt updates dense "
             "tensors of 16, 32 or 64 bits. Use torch.optim for it."
         )
-    buffer = None if is_direct(held) else copy_of(held, what)
-    array = as_array(held if buffer is None else buffer, what)
-    return Parameter(tensor, name, group, array, spread_of(tensor, what, recipe.partition), buffer)
+    buffer = None if is_direct(held) else copy_of(held, what, place.device)
+    array = place.array(held if buffer is None else buffer, what)
+    return Parameter(
+        tensor, name, group, array, place, spread_of(tensor, what, recipe.partition), buffer
+    )
 
 
 def _long_strides(array: Array) -> list[int]:
@@ -180,8 +194,8 @@ def _separate(
             )
     for each in parameters:
         if each.turn:
-            each.buffer = copy_of(local(each.tensor), f"The {each}")
-            each.array = as_array(each.buffer, f"The {each}")
+            each.buffer = copy_of(local(each.tensor), f"The {each}", each.place.device)
+            each.array = each.place.array(each.buffer, f"The {each}")
 
 
 def _placeholders(groups: int, recipe: Recipe) -> list[Parameter]:
@@ -190,7 +204,9 @@ def _placeholders(groups: int, recipe: Recipe) -> list[Parameter]:
         return []
     spread, array = Spread(recipe.partition), np.empty(0, np.float32)
     return [
-        Parameter(torch.from_numpy(array), f"<group {k}>", k, array, spread, is_placeholder=True)
+        Parameter(
+            torch.from_numpy(array), f"<group {k}>", k, array, spread=spread, is_placeholder=True
+        )
         for k in range(groups)
     ]
 

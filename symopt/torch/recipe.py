@@ -1,16 +1,27 @@
 """What tells symopt's torch optimizers apart."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from torch import Tensor
 
 from symopt.binding.options import Options
 from symopt.graph.ranks import Gather
+from symopt.graph.settings import Setting
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.chain import Chain
 from symopt.optimizers.component import Component
 from symopt.optimizers.groups import Grouped, checked_rule
 
 ParamGroup = dict[str, Any]
+
+
+@dataclass
+class ScalerFlags:
+    """GradScaler's tensors for the coming step, if a device is to read them itself."""
+
+    found_inf: Tensor | None = None
+    scales: dict[Setting, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +37,7 @@ class Recipe:
     first: tuple[Component, ...] = ()  # stages before the rule's own
     partition: Gather | None = None  # reaches the ranks that hold the other parameters
     all_names: frozenset[str] = frozenset()  # of the parameters, if each has a step of its own
+    scaler: ScalerFlags = field(default_factory=ScalerFlags)
 
     @property
     def stages(self) -> tuple[Component, ...]:

@@ -17,11 +17,14 @@ from symopt.graph.coding import BFLOAT16, EIGHT_BIT, is_blocked
 from symopt.graph.node import INT64, Node, Tier
 from symopt.graph.tensor import Array
 from symopt.optimizers.scope import Scope
+from symopt.runtime.backends.triton.arrays import TensorArray
 from symopt.runtime.stored import Stored
 from symopt.torch.coded import CODING, Codes, coding_number, stored_state, unguarded
+from symopt.torch.device_scalars import DeviceScalars
 from symopt.torch.distributed import distributed_like, has_peers
 from symopt.torch.layouts import Layouts, layout_of
 from symopt.torch.parameters import Parameter
+from symopt.torch.places import Place
 from symopt.torch.recipe import Recipe, core_of
 from symopt.torch.scalars import Scalars, number_in
 from symopt.torch.tensors import (
@@ -56,9 +59,11 @@ class SharedState:
         step: BoundStep,
         parameters: list[Parameter],
         recipe: Recipe,
+        place: Place,
         earlier: "SharedState | None",
     ) -> None:
         self._step, self._parameters, self._recipe = step, parameters, recipe
+        self._place = place
         self._store = store = step.runtime.store
         common, prefix = step.state[COMMON], f"{recipe.core.stage}/"
         shown = {} if recipe.is_drop_in else _without(prefix, common)
@@ -68,7 +73,12 @@ class SharedState:
             for weight in step.weights
         ]
         on_host = [n for each in step.state.values() for n in each.values() if n.tier is Tier.HOST]
-        self._scalars: Scalars = Scalars(store, on_host, earlier._scalars if earlier else None)
+        self._scalars: Scalars | DeviceScalars
+        if place.by_triton:
+            self._scalars = DeviceScalars(store, on_host, place)
+        else:
+            former = earlier._scalars if earlier else None
+            self._scalars = Scalars(store, on_host, former if isinstance(former, Scalars) else None)
         self._first_draws: FirstDraws = earlier._first_draws if earlier else FirstDraws()
         self._clock = store.slots.get(common.get(f"{prefix}global_step"))  # type: ignore[arg-type]
         self._attached: dict[Node, tuple[Tensor, object]] = {}  # each with what `_mark` gave
@@ -116,6 +126,7 @@ class SharedState:
         Tensors stay where they are if they can, since others may hold them. `loading` copies all
         but those in shared memory, and checks the state of parameters without a gradient too.
         """
+        self._place.refuse_capture("its state has changed. Take an ordinary step first.")
         self._state, self._misfits, self.revision = None, [], object()
         entries = [state.get(each.tensor) or {} for each in self._parameters]
         found = _Found()
@@ -169,7 +180,7 @@ class SharedState:
             elif node in found.stored or node in found.tensors:  # shared by all entries
                 continue
             elif not (may_stay and self._is_attached(node, entry, key)):
-                stored = new.stored[node] = stored_state(entry, key, node, what)
+                stored = new.stored[node] = stored_state(entry, key, node, what, self._place)
                 held = local(unguarded(value))
                 fits = stored.fits(node) and (held.dtype == torch.uint8) == is_blocked(node)
                 if may_stay and not fits and not loading and is_shared(unguarded(value)):
@@ -177,7 +188,7 @@ class SharedState:
                         f"{what} is in shared memory with dtype {value.dtype}, but the step keeps "
                         f"it as {node.tensor.storage}. Share it after the first step."
                     )
-                may_stay = may_stay and fits and held.is_cpu and is_direct(held)
+                may_stay = may_stay and fits and self._place.holds(held)
             if may_stay:
                 new.tensors[node] = value
         found.numbers |= new.numbers
@@ -213,7 +224,7 @@ class SharedState:
         for node in owners:
             self._attached.pop(node, None)
         values = {node: found.stored.get(node) for node in owners}
-        for node, array in adopt_state(self._step, values, tensors, on_host=True).items():
+        for node, array in adopt_state(self._step, values, tensors, as_arrays=True).items():
             if node not in tensors:
                 tensors[node] = shown(owners[node], node, array)
             if is_blocked(node) and type(tensors[node]) is not Codes:
@@ -229,7 +240,11 @@ class SharedState:
         # Replicas must round alike even if one rank has made more optimizers than the others.
         each = self._parameters[number]
         is_replica = has_peers() and not is_distributed(each.tensor)
-        checksum = zlib.crc32(each.array.flat[:64].tobytes()) if is_replica else None
+        checksum = None
+        if is_replica:
+            first = each.array.reshape(-1).tensor[:64] if each.place.by_triton else None
+            values = each.array.flat[:64] if first is None else TensorArray(first).get()
+            checksum = zlib.crc32(values.tobytes())
         return self._first_draws.of(self._step, self._step.weights[number], checksum)
 
     def _held(self) -> list[Tensor]:
@@ -252,9 +267,10 @@ def _without(prefix: str, variables: dict[str, Node]) -> dict[str, Node]:
     return {key.removeprefix(prefix): node for key, node in variables.items()}
 
 
-def shown(parameter: Parameter, variable: Node, array: Array) -> Tensor:
+def shown(parameter: Parameter, variable: Node, array: Array | TensorArray) -> Tensor:
     """State as torch would hold it: complex or sharded if its parameter is."""
-    tensor, per_element = as_tensor(array), array.shape == parameter.array.shape
+    per_element, device = array.shape == parameter.array.shape, parameter.place.device
+    tensor = array.tensor if isinstance(array, TensorArray) else as_tensor(array).to(device)
     if parameter.tensor.is_complex() and per_element and array.dtype != BFLOAT16:
         tensor = torch.view_as_complex(tensor)
     is_shard = per_element or variable.tensor.owner is not None

@@ -41,7 +41,7 @@ def switched(
     known = [binding, *([] if binding.step.runtime.originals else history.bindings)]
     written_out([tensor.grad for tensor in history.dense])
     for chosen in known:
-        if _takes(chosen, groups, recipe, masks) and chosen.refresh(groups, state, recipe):
+        if takes(chosen, groups, recipe, masks) and chosen.refresh(groups, state, recipe):
             break
     else:
         if len(known) > _MOST_KEPT:
@@ -54,7 +54,7 @@ def switched(
     return chosen
 
 
-def _takes(binding: Binding, groups: list[ParamGroup], recipe: Recipe, masks: Masks) -> bool:
+def takes(binding: Binding, groups: list[ParamGroup], recipe: Recipe, masks: Masks) -> bool:
     return all(
         each.form(spec, grad, each.tensor in masks, groups[each.group], recipe) == spec.form
         for each, spec in zip(binding.parameters, binding.step.specs, strict=True)

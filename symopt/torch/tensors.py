@@ -1,4 +1,4 @@
-"""torch's tensors as NumPy arrays and back, with no copy. Only this file knows where they lie."""
+"""torch's tensors as NumPy arrays and back, with no copy."""
 
 import bisect
 import sys
@@ -8,24 +8,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
 
 from symopt.errors import InputError
 from symopt.graph.coding import BFLOAT16, FLOAT16
 from symopt.graph.node import FLOAT32, FLOAT64, DType
 from symopt.graph.tensor import Array
+from symopt.runtime.backends.triton.arrays import DTYPES, TORCH_DTYPES, tensor_of
+from symopt.runtime.overlap import span_of
 
-HOST = torch.device("cpu")  # of every tensor that is made here, whatever torch's default is
+HOST = torch.device("cpu")  # named wherever it is meant, whatever torch's default is
 
 FLOATS: dict[torch.dtype, DType] = {
     torch.float32: FLOAT32,
     torch.float64: FLOAT64,
     torch.bfloat16: BFLOAT16,
     torch.float16: FLOAT16,
-}
-_DTYPES = FLOATS | {
-    getattr(torch, name): np.dtype(name) for name in ("bool", "uint8", "int32", "int64")
 }
 
 
@@ -60,9 +58,9 @@ def is_shared(tensor: Tensor) -> bool:
     return bool(held.is_cpu and is_direct(held) and held.is_shared())
 
 
-def copy_of(tensor: Tensor, what: str) -> Tensor:
+def copy_of(tensor: Tensor, what: str, device: torch.device = HOST) -> Tensor:
     """The values of any tensor in a plain and dense one."""
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST)
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     try:
         copy.copy_(tensor.detach() if tensor.layout is torch.strided else tensor.to_dense())
     except Exception as error:  # a subclass may raise anything
@@ -76,14 +74,6 @@ def copy_of(tensor: Tensor, what: str) -> Tensor:
 def real(tensor: Tensor) -> Tensor:
     """As in torch.optim, a complex number is updated as two real ones."""
     return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
-
-
-def require_cpu(tensor: Tensor, what: str) -> None:
-    if not tensor.is_cpu:
-        raise InputError(
-            f"{what} is on the device {str(tensor.device)!r}, but symopt.torch updates CPU "
-            "tensors only. Keep it on the CPU, or use torch.optim for it."
-        )
 
 
 class _Memory:
@@ -104,12 +94,12 @@ class _Memory:
 def as_array(tensor: Tensor, what: str) -> Array:
     """A view that is valid until torch moves the storage, which changes `data_ptr`."""
     tensor = real(tensor)
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in DTYPES:
         raise InputError(f"{what} has dtype {tensor.dtype}, which symopt cannot use.")
     if not tensor.numel():
-        return np.empty(tensor.shape, _DTYPES[tensor.dtype])
+        return np.empty(tensor.shape, DTYPES[tensor.dtype])
     require_memory(tensor, what)
-    return np.asarray(_Memory(tensor)).view(_DTYPES[tensor.dtype])
+    return np.asarray(_Memory(tensor)).view(DTYPES[tensor.dtype])
 
 
 def values_of(tensor: Tensor, what: str) -> Array:
@@ -126,16 +116,15 @@ def require_memory(tensor: Tensor, what: str) -> None:
 
 def as_tensor(array: Array) -> Tensor:
     if not array.size:  # its address is another tensor's, which `torch.save` would object to
-        (dtype,) = (theirs for theirs, ours in _DTYPES.items() if ours == array.dtype)
-        return torch.empty(array.shape, dtype=dtype, device=HOST)
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+        return torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device=HOST)
+    return tensor_of(array)
 
 
 def read_only(tensors: Sequence[Tensor]) -> list[bool]:
     """Whether the system forbids writing to each, as when it maps a file. torch cannot say."""
-    foreign = [bool(t.numel()) and not t.untyped_storage().resizable() for t in tensors]
+    foreign = [
+        t.is_cpu and bool(t.numel()) and not t.untyped_storage().resizable() for t in tensors
+    ]
     if not any(foreign) or not (maps := Path("/proc/self/maps")).exists():
         return [False] * len(tensors)
     regions = [line.split(maxsplit=2) for line in maps.read_bytes().splitlines()]
@@ -150,12 +139,17 @@ def overlaps(arrays: Sequence[Array]) -> list[tuple[int, int]]:
     """The positions of the arrays that share memory: ascending pairs, in order."""
     pairs: list[tuple[int, int]] = []
     reaching: list[tuple[int, int]] = []
-    for start, end, k in sorted((*byte_bounds(a), k) for k, a in enumerate(arrays) if a.size):
+    for start, end, k in sorted((*span_of(a), k) for k, a in enumerate(arrays) if a.size):
         reaching = [(stop, j) for stop, j in reaching if stop > start]
-        sharing = (j for _, j in reaching if np.shares_memory(arrays[j], arrays[k]))
+        sharing = (j for _, j in reaching if _share_memory(arrays[j], arrays[k]))
         pairs += [(min(j, k), max(j, k)) for j in sharing]
         reaching.append((end, k))
     return sorted(pairs)
+
+
+def _share_memory(a: Any, b: Any) -> bool:
+    """On a device, all that reach into each other's range are taken to."""
+    return not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)) or np.shares_memory(a, b)
 
 
 def device_name(device: object) -> object:

@@ -123,7 +123,7 @@ def test_signatures_and_argument_errors_are_torchs(name):
     ("params", "options", "message"),
     [
         ([torch.ones(1)], {"differentiable": True}, "cannot honour differentiable=True"),
-        ([{"params": torch.ones(1), "capturable": True}], {}, "cannot honour capturable=True"),
+        ([{"params": torch.ones(1), "differentiable": True}], {}, "honour differentiable=True"),
         ([torch.ones(1)], {"state_dtype": "4bit"}, "state_dtype must be"),
         ([torch.ones(1)], {"lr": so.CosineDecay(0.1, 10)}, "Use a torch scheduler"),
     ],

@@ -27,20 +27,25 @@ class DeviceExchange:
         self, memory: TorchMemory, block: Block, message: Exchange, gather: TensorGather
     ) -> None:
         self._gather = gather
-        # For each dtype and operation: the region, and where its values come from and go to.
-        self._kinds: list[tuple[Tensor, Tensor, Tensor, str]] = []
+        self._message = memory.zeros((len(message.nodes),), FLOAT64)
+        # For each dtype and operation: the region, and the places of its values there before, in
+        # the message, and there after.
+        self._kinds: list[tuple[Tensor, list[Tensor], str]] = []
         offsets = np.array([message.local_offsets, message.global_offsets])
         for dtype in (FLOAT32, FLOAT64):
             region = tensor_at(block, (block.size // dtype.itemsize,), dtype)
             for op in _REDUCTIONS:
                 chosen = [(n.dtype, n.reduction.op) == (dtype, op) for n in message.nodes]
                 if any(chosen):
-                    places = memory.new_array((2, sum(chosen)), INT64)
-                    places.set(offsets[:, chosen] // dtype.itemsize)
-                    self._kinds.append((region, places.tensor[0], places.tensor[1], op))
+                    places = memory.new_array((3, sum(chosen)), INT64)
+                    before, after = offsets[:, chosen] // dtype.itemsize
+                    places.set(np.array([before, np.flatnonzero(chosen), after]))
+                    self._kinds.append((region, list(places.tensor), op))
 
     def __call__(self) -> None:
-        local = [region.index_select(0, sources).double() for region, sources, *_ in self._kinds]
-        gathered = torch.split(self._gather.on_device(torch.cat(local)), list(map(len, local)), 1)
-        for (region, _, targets, op), columns in zip(self._kinds, gathered, strict=True):
-            region.index_copy_(0, targets, _REDUCTIONS[op](columns, 0).to(region.dtype))  # type: ignore[operator]
+        for region, (before, within, _), _ in self._kinds:
+            self._message.index_copy_(0, within, region.index_select(0, before).double())
+        gathered = self._gather.on_device(self._message)
+        for region, (_, within, after), op in self._kinds:
+            combined = _REDUCTIONS[op](gathered.index_select(1, within), 0)  # type: ignore[operator]
+            region.index_copy_(0, after, combined.to(region.dtype))

@@ -22,8 +22,8 @@ from symopt.runtime.backend import Device
 from symopt.runtime.backends.triton import kernels
 from symopt.runtime.backends.triton.arrays import TensorArray
 from symopt.runtime.backends.triton.exchanges import DeviceExchange, TensorGather
-from symopt.runtime.backends.triton.memory import TorchMemory, tensor_at
-from symopt.runtime.backends.triton.status import Raiser, Status, is_capturing
+from symopt.runtime.backends.triton.memory import TorchMemory, is_capturing, tensor_at
+from symopt.runtime.backends.triton.status import Raiser, Status
 from symopt.runtime.keys import HEADER
 from symopt.runtime.launcher import Call
 from symopt.runtime.process import interrupt_deferred

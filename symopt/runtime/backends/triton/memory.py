@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from symopt.errors import DeviceError
 from symopt.graph.node import DType, Shape
 from symopt.graph.tensor import Array, as_bytes
 from symopt.runtime.backends.triton.arrays import TORCH_DTYPES, TensorArray
@@ -51,6 +52,8 @@ class TorchMemory(AddressedMemory):
             self.array_at(block, array.shape, array.dtype).set(array)
 
     def start_upload(self, block: Block, array: Array, through: Tensor | None = None) -> None:
+        if through is None and is_capturing(self.device):
+            raise DeviceError("A graph cannot capture a step that has inputs in host memory.")
         if through is None and not 0 < array.nbytes <= _MOST_PINNED:
             return self.upload(block, array)
         pinned = self.pinned(array.nbytes) if through is None else through[: array.nbytes]
@@ -81,3 +84,8 @@ def tensor_at(block: Block, shape: Shape, dtype: DType) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     raw = whole.as_strided((whole.numel(),), (1,)).view(torch.uint8)
     return raw[block.offset : block.offset + size].view(TORCH_DTYPES[dtype]).view(shape)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the current stream is being recorded in a graph, and not run."""
+    return device.type != "cpu" and torch.get_device_module(device).is_current_stream_capturing()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from symopt.codegen.passes.schedules.programs import REFUSAL, SKIP
 from symopt.graph.node import INT64
-from symopt.runtime.backends.triton.memory import TorchMemory
+from symopt.runtime.backends.triton.memory import TorchMemory, is_capturing
 
 Raiser = Callable[[np.int64], Any]  # takes the bits of the value that was refused
 
@@ -58,8 +58,3 @@ class Status:
         except Exception as error:
             error.add_note("The device took neither that step nor any that was started after it.")
             raise
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether work on the current stream is being recorded in a graph, and not run."""
-    return device.type != "cpu" and torch.get_device_module(device).is_current_stream_capturing()
