@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -30,12 +30,9 @@ from symopt.torch.tensors import is_distributed, local
 NO_MASKS: Masks = {}
 
 
-def _hooks_of(register: Callable[[Any], RemovableHandle]) -> Any:
+def _table_of(register: Callable[[Any], RemovableHandle]) -> Any:
     with register(lambda *_: None) as handle:
         return handle.hooks_dict_ref()
-
-
-_PRE_HOOKS, _POST_HOOKS = _hooks_of(register_pre_hook), _hooks_of(register_post_hook)
 
 
 class Compiled(torch.optim.Optimizer):
@@ -68,13 +65,11 @@ class Compiled(torch.optim.Optimizer):
             )
         super().add_param_group(param_group)
 
-    def register_step_pre_hook(self, hook: Any) -> RemovableHandle:
-        self._has_hooks = True
-        return super().register_step_pre_hook(hook)
-
-    def register_step_post_hook(self, hook: Any) -> RemovableHandle:
-        self._has_hooks = True
-        return super().register_step_post_hook(hook)
+    @cached_property
+    def _hook_tables(self) -> list[Any]:
+        """The dicts that hold the hooks of a step: this optimizer's, and every optimizer's."""
+        own = (self.register_step_pre_hook, self.register_step_post_hook)
+        return list(map(_table_of, (*own, register_pre_hook, register_post_hook)))
 
     def step(self, closure: Callable[[], Any] | None = None, *, masks: Masks | None = None) -> Any:
         """One update. `masks` may give some parameters a boolean for each row to update."""
@@ -83,9 +78,7 @@ class Compiled(torch.optim.Optimizer):
         # torch's wrapper runs hooks and labels the step for the profiler. It costs as much as a
         # small step, which thus goes without a label. torch wraps a subclass's `step` itself.
         is_brief = self._binding is not None and self._binding.is_brief
-        if (self._has_hooks or _PRE_HOOKS or _POST_HOOKS or not is_brief) and type(
-            self
-        ).step is Compiled.step:
+        if (not is_brief or any(self._hook_tables)) and type(self).step is Compiled.step:
             arguments: dict[str, Any] = {"closure": closure, "masks": masks}
             return _hooked_step(self, **{k: v for k, v in arguments.items() if v is not None})
         return self._step(closure, masks)

@@ -6,6 +6,7 @@ import importlib
 import pickle
 import tracemalloc
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -359,3 +360,17 @@ def test_an_old_torch_is_refused_at_import(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.4.1+cpu")
     with pytest.raises(ImportError, match=r"needs torch 2\.5 or newer, but 2\.4\.1"):
         importlib.reload(symopt.torch.version)
+
+
+def test_optimizers_pickled_by_the_first_release_carry_on():
+    """The file has them and their state_dicts after two steps, and their weights after three."""
+    pickled, saved, expected = pickle.loads(Path(__file__).with_name("pickled_v1.pkl").read_bytes())
+    for is_loaded in (False, True):
+        runs = zip(pickle.loads(pickled), pickle.loads(saved), expected, strict=True)
+        for optimizer, state_dict, after in runs:
+            if is_loaded:
+                optimizer.load_state_dict(state_dict)
+            (w,) = optimizer.param_groups[0]["params"]
+            before, w.grad = w.clone(), torch.linspace(-1, 1, w.numel()).view(w.shape)
+            optimizer.step()
+            assert_same_change(w, after, before)
