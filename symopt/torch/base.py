@@ -40,7 +40,6 @@ class Compiled(torch.optim.Optimizer):
     _recipe: Recipe
     _binding: Binding | None = None
     _several: SeveralDevices | None = None  # in its place, once the parameters have needed that
-    _has_hooks = False
     _finish_step: Callable[[Masks | None], None] | None = None  # under `step_in_backward`
     _pickled: ClassVar[tuple[str, ...]] = ("report",)
 
