@@ -6,10 +6,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import symopt as so
@@ -53,20 +54,52 @@ def _python(*arguments: object, **environment: str) -> str:
     return subprocess.check_output(command, text=True, cwd=ROOT, env=os.environ | environment)
 
 
-def _start(count: int, size: int, cold: bool = False) -> dict[str, float]:
+def _start(setup: Setup, *arguments: object, cold: bool = False) -> dict[str, float]:
+    """Runs a program of startup.py."""
     with tempfile.TemporaryDirectory() as empty:
-        caches = dict.fromkeys(("XDG_CACHE_HOME", "POCL_CACHE_DIR") if cold else (), empty)
-        return dict(json.loads(_python("-m", "benchmarks.startup", count, size, **caches)))
+        variables = dict.fromkeys(("XDG_CACHE_HOME", "POCL_CACHE_DIR") if cold else (), empty)
+        variables |= {"SYMOPT_DEVICE": setup.device, "OMP_NUM_THREADS": str(setup.threads)}
+        return dict(json.loads(_python("-m", "benchmarks.startup", *arguments, **variables)))
 
 
 def first_step(count: int, cold: bool, setup: Setup) -> Outcome:
-    """In a new process, from an empty graph. It includes starting and checking the driver."""
+    """In a new process, from an empty graph. It includes finding the compiler or the driver."""
     scale = 0.01 if setup.quick else 1
     if not cold:
-        _start(int(1000 * scale), 1000)
-    taken = {n: _start(int(n * scale), 1000, cold)["seconds"] for n in {1000, count}}
+        _start(setup, "graph", int(1000 * scale), 1000)
+    taken = {n: _start(setup, "graph", int(n * scale), 1000, cold=cold)["seconds"] for n in {1000, count}}
     growth = taken[count] / taken[1000]
     return Outcome({"step": {SYMOPT: taken[count]}, "times as long": {SYMOPT: growth}})
+
+
+@cache
+def _under_torch(program: str, count: int, setup: Setup) -> dict[str, dict[str, float]]:
+    """By contender, with a warm cache. One run serves the rows of all its measures."""
+    count = count // 20 if setup.quick else count
+    _start(setup, program, SYMOPT, 10, 100)
+    return {name: _start(setup, program, name, count, 100) for name in (SYMOPT, "torch")}
+
+
+def torch_start(program: str, count: int, measure: str, setup: Setup) -> Outcome:
+    """Beside torch's default AdamW, which has nothing to build."""
+    taken = {name: each[measure] for name, each in _under_torch(program, count, setup).items()}
+    return Outcome({"bytes" if measure == "bytes" else "step": taken})
+
+
+def separate_updates(setup: Setup) -> Outcome:
+    """One step of 200 tensors, with each update of the graph compiled and executed by itself."""
+
+    def contender(apart: bool) -> Step:
+        graph, grads = so.Graph(), np.full((200, 1000), 0.5, np.float32)
+        feeds = {graph.input(1000): grad for grad in grads}
+        updates = so.AdamW().make_multiple([graph.zeros(1000) for _ in grads], [*feeds], graph)
+        runtime = so.Runtime(graph, setup.device, threads=setup.threads)
+        parts = [(new, dict([feed])) for new, feed in zip(updates, feeds.items(), strict=True)]
+        steps = [(runtime.compile(new), fed) for new, fed in (parts if apart else [(updates, feeds)])]
+        return lambda: [step.execute(fed) for step, fed in steps]
+
+    contenders = {SYMOPT: partial(contender, True), "symopt together": partial(contender, False)}
+    return race(contenders, setup)
 
 
 def memory_overhead(setup: Setup) -> Outcome:
@@ -74,7 +107,7 @@ def memory_overhead(setup: Setup) -> Outcome:
     count, size = 150, 8000 if setup.quick else 800_000
     needed = 16 * count * size
     # Only the second runs count, as the first may hold the peak of the driver's compiler.
-    peaks = [_start(*model)["bytes"] for model in 2 * [(count, size), (1, 1)]]
+    peaks = [_start(setup, "graph", *model)["bytes"] for model in 2 * [(count, size), (1, 1)]]
     grown = peaks[2] - peaks[3]
     return Outcome({"share": {SYMOPT: grown / needed - 1}})
 

@@ -21,6 +21,8 @@ _TEMPLATE = Path(__file__).with_name("page.md")
 def quantity(value: float, metric: str = "step") -> str:
     if metric in ("bytes a parameter", "times as long"):
         return f"{value:.2f} {metric}"
+    if metric == "bytes":
+        return f"{value / 1e6:.0f} MB"
     if metric == "share":
         return f"{value:.2%}"
     unit, scale = ("s", 1) if value >= 0.9995 else ("ms", 1e3) if value >= 9.995e-4 else ("µs", 1e6)

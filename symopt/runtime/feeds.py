@@ -20,9 +20,14 @@ from symopt.runtime.device_array import AddressedArray
 
 
 def is_device_array(value: object) -> bool:
+    return _is_device_type(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_device_type(kind: type) -> bool:
     module = sys.modules.get("pyopencl.array")
-    return isinstance(value, AddressedArray) or (
-        module is not None and isinstance(value, module.Array)
+    return issubclass(kind, AddressedArray) or (
+        module is not None and issubclass(kind, module.Array)
     )
 
 
