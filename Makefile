@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Compiling all of torch and jax to bytecode would take longer than installing them.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 
-.PHONY: demo test lint driver
+.PHONY: demo test test-torch lint driver
 .NOTPARALLEL:
 
 demo: $(VENV)/has-demo driver
@@ -16,6 +16,19 @@ demo: $(VENV)/has-demo driver
 # Idle threads of torch and NumPy would otherwise spin, on cores that other workers need.
 test: $(VENV)/has-test driver
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST)
+
+# The tests of symopt.torch on the oldest torch that it accepts, and on the newest. Each gets an
+# environment of its own. To choose pip's source of torch, set PIP_EXTRA_INDEX_URL.
+test-torch: test-torch-oldest test-torch-newest
+
+test-torch-oldest: TORCH = torch==2.6.0
+test-torch-newest: TORCH = --upgrade torch
+test-torch-%:
+	test -d build/torch-$* || $(PYTHON) -m venv build/torch-$*
+	build/torch-$*/bin/python -m pip install --quiet --no-compile --editable . $(TORCH) \
+	  accelerate hypothesis pytest pytest-xdist pytorch-optimizer
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+	  build/torch-$*/bin/python -m pytest tests/torch_front $(PYTEST)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -67,7 +67,9 @@ def first_step(count: int, cold: bool, setup: Setup) -> Outcome:
     scale = 0.01 if setup.quick else 1
     if not cold:
         _start(setup, "graph", int(1000 * scale), 1000)
-    taken = {n: _start(setup, "graph", int(n * scale), 1000, cold=cold)["seconds"] for n in {1000, count}}
+    taken = {
+        n: _start(setup, "graph", int(n * scale), 1000, cold=cold)["seconds"] for n in {1000, count}
+    }
     growth = taken[count] / taken[1000]
     return Outcome({"step": {SYMOPT: taken[count]}, "times as long": {SYMOPT: growth}})
 
@@ -95,7 +97,9 @@ def separate_updates(setup: Setup) -> Outcome:
         updates = so.AdamW().make_multiple([graph.zeros(1000) for _ in grads], [*feeds], graph)
         runtime = so.Runtime(graph, setup.device, threads=setup.threads)
         parts = [(new, dict([feed])) for new, feed in zip(updates, feeds.items(), strict=True)]
-        steps = [(runtime.compile(new), fed) for new, fed in (parts if apart else [(updates, feeds)])]
+        steps = [
+            (runtime.compile(new), fed) for new, fed in (parts if apart else [(updates, feeds)])
+        ]
         return lambda: [step.execute(fed) for step, fed in steps]
 
     contenders = {SYMOPT: partial(contender, True), "symopt together": partial(contender, False)}

@@ -17,6 +17,7 @@ from symopt.binding.step import BoundStep
 from symopt.binding.sums import Accumulator
 from symopt.binding.variables import COMMON
 from symopt.errors import InputError
+from symopt.graph.collector import without_collection
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
 from symopt.optimizers.base import Optimizer
@@ -73,6 +74,7 @@ class BoundWeights:
     _contents: _Contents
     _dormant: dict[Key, Stored]  # state that the rule does not use now, as a frozen weight's
 
+    @without_collection
     def __init__(self, optimizer: Optimizer, params: Any, options: Options) -> None:
         self.optimizer, self.params = optimizer, params
         arrays = named_arrays(params)
@@ -125,6 +127,7 @@ class BoundWeights:
                 "Bind a dict whose keys stay, or configure the weights again by their new names."
             )
 
+    @without_collection
     def _move(
         self,
         specs: list[WeightSpec],

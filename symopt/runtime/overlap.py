@@ -11,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from symopt.errors import InputError
 from symopt.graph.node import Node
 from symopt.graph.tensor import Array
+from symopt.runtime.addresses import address_of
 from symopt.runtime.device_array import AddressedArray
 from symopt.runtime.feeds import float_arrays
 
@@ -28,7 +29,7 @@ class Spans:
                 if node.size
             )
         )
-        self._entries = [(node, array) for *_, node, array in found]
+        self._entries = [each[3:] for each in found]
         self._starts, self._ends = [each[0] for each in found], [each[1] for each in found]
         self._reach = list(accumulate(self._ends, max))
         on_host = bisect_left(self._starts, 0)
@@ -69,7 +70,10 @@ class Spans:
 
 def span_of(array: Any) -> tuple[int, int]:
     if isinstance(array, np.ndarray):
-        return byte_bounds(array)
+        if not array.flags.c_contiguous:
+            return byte_bounds(array)
+        start = address_of(array)  # in a fraction of the time
+        return start, start + array.nbytes
     if isinstance(array, AddressedArray):
         return array.byte_bounds()
     buffer, offset = array.base_data, array.offset
@@ -82,6 +86,8 @@ def span_of(array: Any) -> tuple[int, int]:
 
 
 def _overlaps_itself(array: Any) -> bool:
+    if array.flags.c_contiguous:
+        return False
     reach = array.dtype.itemsize
     for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         if length > 1 and stride < reach:

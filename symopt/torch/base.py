@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from symopt.binding.options import Options
 from symopt.errors import SettingError
+from symopt.graph.collector import without_collection
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.transforms.constraints import Unscale
 from symopt.torch import checkpoints, places
@@ -133,6 +134,7 @@ class Compiled(torch.optim.Optimizer):
             return binding
         return self._rebind(masks)
 
+    @without_collection
     def _rebind(self, masks: Masks) -> Binding:
         binding = Binding(self.param_groups, self._recipe, self._binding, masks)
         binding.state.adopt(self.state)
@@ -235,6 +237,7 @@ class Compiled(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    @without_collection
     def _load(self, state: dict[Any, Any]) -> None:
         try:
             self.__setstate__({"state": state, "param_groups": self.param_groups})

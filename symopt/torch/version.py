@@ -2,7 +2,7 @@
 
 import torch
 
-OLDEST = (2, 5)  # the first with a public DTensor, and `increment_version` for many tensors
+OLDEST = (2, 6)  # the first whose optimizers take named parameters
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST:
     raise ImportError(

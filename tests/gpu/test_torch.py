@@ -213,7 +213,9 @@ def test_tensors_on_two_devices_share_one_norm(place, monkeypatch):
     monkeypatch.setattr(  # with no GPU, this alone tells the two apart
         places,
         "place_of",
-        lambda tensor, *rest: places.IN_HOST_MEMORY if tensor.ndim == 2 else place_of(tensor, *rest),
+        lambda tensor, *rest: (
+            places.IN_HOST_MEMORY if tensor.ndim == 2 else place_of(tensor, *rest)
+        ),
     )
     monkeypatch.setattr(places.Place, "options", _on_the_host(places.Place.options))
     ours, theirs = generic(twins, clipped)

@@ -137,7 +137,8 @@ def test_a_change_after_many_plain_steps_is_seen(has_compiler, monkeypatch):
             for _ in range(5):
                 optimizer.step()
             if module is symopt.torch and change is changes[0]:
-                assert (optimizer._binding._gradients._read is not None) == has_compiler
+                reads_in_c = has_compiler and hasattr(w, "__dlpack_c_exchange_api__")
+                assert (optimizer._binding._gradients._read is not None) == reads_in_c
             change(w, one, optimizer.state[w])
         optimizer.step()
         return [w, one]

@@ -27,8 +27,8 @@ def workers(step):
     for _ in range(10):
         step()
     after = busy()
-    assert before.keys() == after.keys() == pool
-    spent = [after[each] - before[each] for each in pool]
+    assert before.keys() == after.keys() <= pool  # an older torch ends those that it needs no more
+    spent = [after[each] - before[each] for each in after]
     return sum(each > sum(spent) / 10 for each in spent)
 
 torch.set_num_threads(3)

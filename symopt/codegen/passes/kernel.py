@@ -51,7 +51,11 @@ class Kernel:
     def stage(self) -> int:
         return self.bindings[0].stage
 
-    @property
+    @cached_property
+    def _has_gram(self) -> bool:
+        return self.body.has_gram
+
+    @cached_property
     def lanes(self) -> int:
         return GROUP if any(each.blocks for each in self.body.operands) else self.target.lanes
 
@@ -129,7 +133,7 @@ class Kernel:
             return 1
         if self.body.product is not None:
             return self.tile_rows
-        if self.body.has_gram:
+        if self._has_gram:
             return 1
         width = (
             max(length_at(binding.width, _USUAL_BATCH), min(self.lanes, 128))

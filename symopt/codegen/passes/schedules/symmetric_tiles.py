@@ -31,7 +31,7 @@ def mirrored(code: Code, tile: Tile, compute: Code, totals: Buffer) -> Code:
         return replace_each(code, For, within)
     at = list(map(type, code)).index(Tile)
     vectors = (ZERO + tile.columns) // LANE_COUNT
-    is_mirror = _TOP < tile.end  # the last round is for the computed rows themselves
+    is_mirror = tile.end > _TOP  # the last round is for the computed rows themselves
 
     def read(x: Value) -> Value:
         if x.op != "tile":
@@ -51,7 +51,7 @@ def mirrored(code: Code, tile: Tile, compute: Code, totals: Buffer) -> Code:
     ]
     rounds = For(_TOP, LOWER_BEGIN, tile.end + tile.columns, ZERO + tile.columns, one_round)
     begin = Let(LOWER_BEGIN, ir.maximum(tile.begin, tile.left))
-    return [*code[:at], begin, *compute, If(LOWER_BEGIN < tile.end, [rounds])]
+    return [*code[:at], begin, *compute, If(tile.end > LOWER_BEGIN, [rounds])]
 
 
 def _transposing(tile: Tile, totals: Buffer, vectors: Value) -> For:
@@ -65,7 +65,7 @@ def _transposing(tile: Tile, totals: Buffer, vectors: Value) -> For:
 def _symmetrizing(tile: Tile, totals: Buffer, vectors: Value) -> For:
     """If only some pairs of elements were equal, Newton-Schulz would be twenty times less exact."""
     place = _I * vectors + _J
-    is_lower = LANE <= (_I - _J * LANE_COUNT).astype(INT32)
+    is_lower = (_I - _J * LANE_COUNT).astype(INT32) >= LANE
     block = ir.where(is_lower, ir.load(totals, place), ir.load(totals, vectors * tile.rows + place))
     columns = For(_J, ZERO, vectors, ONE, [Store(Access(totals), place, block)])
     return For(_I, ZERO, ZERO + tile.columns, ONE, [columns])

@@ -22,8 +22,8 @@ from symopt.codegen.ir.statements import (
 )
 from symopt.codegen.ir.values import LANE, LANE_COUNT, LANES, ROWS, ZERO, Access, Buffer, Value
 from symopt.codegen.passes.schedules import transposes
-from symopt.codegen.passes.schedules.symmetric_tiles import LOWER_BEGIN, mirrored
 from symopt.codegen.passes.schedules.sweeps import ONE, whole
+from symopt.codegen.passes.schedules.symmetric_tiles import LOWER_BEGIN, mirrored
 from symopt.codegen.target import Target
 from symopt.graph.node import INT32, INT64
 
@@ -118,7 +118,7 @@ def _prefetches(tile: Tile, top: Value, down: Value) -> Code:
             lines = in_a_run * (count if along_depth else _PANEL_STEPS)
             begin, end = ((row - tile.begin) * lines // tile.rows for row in (top, top + down))
             code.append(For(line, begin, end, ONE, [fetch]))
-    return [If(_FIRST + _PANEL_STEPS < tile.depth, code)]
+    return [If(tile.depth > _FIRST + _PANEL_STEPS, code)]
 
 
 def _pack(tile: Tile, panel: Buffer, vectors: Value) -> For:
