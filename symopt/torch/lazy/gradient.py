@@ -75,7 +75,7 @@ class LazyGradient(Tensor):
             if result is not NotImplemented:
                 return result
         result = func(*written_out(args), **{k: written_out(v) for k, v in kwargs.items()})
-        is_in_place = torch.Tag.inplace in func.tags and isinstance(result, Tensor)
+        is_in_place = func.name().partition(".")[0].endswith("_") and isinstance(result, Tensor)
         return args[0] if is_in_place else result
 
     # What follows reaches a tensor's memory or layout without an operator.
