@@ -13,6 +13,9 @@ from typing import ParamSpec, TypeVar
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+# After this many, a full collection is due. Taken at once, it spares them two younger ones.
+_MANY_OBJECTS = 300_000
+
 _pausing: set[int] = set()  # the threads that will switch it on again
 
 
@@ -27,7 +30,10 @@ def without_collection(function: Callable[_Arguments, _Result]) -> Callable[_Arg
         try:  # and not a context manager, whose exit Ctrl-C could cut short
             _pausing.add(thread)
             gc.disable()
-            return function(*args, **keywords)
+            result = function(*args, **keywords)
+            if gc.get_count()[0] > _MANY_OBJECTS:
+                gc.collect()
+            return result
         finally:
             try:
                 gc.enable()

@@ -1,6 +1,7 @@
 """Lowering one weight for many, and printing one source for many programs, change no result."""
 
 import gc
+import random
 import weakref
 
 import ml_dtypes
@@ -104,6 +105,42 @@ def test_a_weight_with_another_update_is_no_copy(unusual):
     step.execute(dict(zip(inputs, grads, strict=True)))
     assert step.step.repeats
     np.testing.assert_array_equal(list(map(runtime.read, weights)), new(values, grads))
+
+
+def random_step(seed):
+    """Nine weights with one random rule, which may read values and state that all share."""
+    graph, rule, choice = so.Graph(), so.SGD(1.0), random.Random(seed).choice
+    shape = choice([(4, 5), (), (5, 5)])
+    weights, grads = [graph.zeros(shape) for _ in range(9)], [graph.input(shape) for _ in range(9)]
+    common, flag = graph.zeros(choice([shape, ()])), graph.input((), "bool")
+    norm = so.norm([2 * grad for grad in grads])
+    shared = [common, norm, so.norm(weights), so.sum(grads[0]), grads[3], so.sum(common)]
+    if shape:
+        shared += [graph.input(shape) @ graph.zeros((5, 5)), so.row_sum(graph.input(shape))]
+    updates = [graph.update(common, common + norm)] if choice([True, False]) else []
+    shared += updates
+    for weight, grad in zip(weights, grads, strict=True):
+        choice, count = random.Random(seed).choice, graph.count(rule, weight)
+        state = graph.state(rule, weight, "state")
+        values = [weight, grad, state, 2 * grad, choice(shared)]
+        for _ in range(5):
+            a, b = choice(values), choice(values)
+            values.append(choice([a * b, a / (b + 1e-3), so.where(count > 2, a, b), so.sqrt(a)]))
+        where = choice([None, None, flag, graph.input(shape[:1], "bool"), count > 1, norm > 0])
+        new = graph.update(weight, values[-1] - values[-2], {state: values[-3]}, where=where)
+        updates.append(graph.update(new, new / 2) if choice(range(5)) == 0 else new)
+    return graph, updates, choice([[], [norm], [values[-1]], [so.norm(updates[-9:])]])
+
+
+def test_copies_are_right_under_random_rules(effort, monkeypatch):
+    with_copies = 0
+    for step in map(random_step, range(25 * effort)):
+        monkeypatch.setattr(repeats, "FEWEST_ALIKE", 4)
+        program = so.lower(*step, target="host")
+        with_copies += bool(program.step.repeats)
+        monkeypatch.setattr(repeats, "FEWEST_ALIKE", 1000)
+        assert described(program) == described(so.lower(*step, target="host"))
+    assert with_copies > 15 * effort
 
 
 def scaled(factor, label="plain", size=5):
