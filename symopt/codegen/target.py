@@ -9,7 +9,6 @@ Kind: TypeAlias = Literal["cpu", "gpu", "host", "triton"]
 
 # A "buffers" address is (slot << SLOT_SHIFT) + byte offset, where slot counts kernel arguments.
 SLOT_SHIFT = 48
-GROUPS_PER_UNIT = 32  # in a launch of the GPU schedule
 # Moments that see only zero gradients turn subnormal, which slows a CPU tenfold.
 BUILD_OPTIONS = "-w -cl-denorms-are-zero"
 

@@ -7,7 +7,7 @@ from symopt.codegen.passes.kernel import Kernel
 from symopt.codegen.plan import WORD, Calculation, Launch
 from symopt.codegen.printers.arithmetic import MOD, batch_function
 from symopt.codegen.printers.text import real, source_line, string
-from symopt.codegen.target import GROUPS_PER_UNIT, SLOT_SHIFT
+from symopt.codegen.target import SLOT_SHIFT
 from symopt.export.decoders import decoder_name, decoders_source
 from symopt.export.layout import FORMAT, Entry, Layout
 from symopt.export.manifest import dtype_name
@@ -114,7 +114,6 @@ class _Printer:
             may_flush=int(floors is not None and floors.keys() <= layout.hypers_at.keys()),
             fingerprint=string(fingerprint),
             group_size=target.group_size if target.kind == "gpu" else 0,
-            groups_per_unit=GROUPS_PER_UNIT if target.kind == "gpu" else 1,
             slots=target.buffer_slots,
             slot_shift=SLOT_SHIFT,
             image=self._image(),

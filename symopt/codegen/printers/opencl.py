@@ -46,6 +46,7 @@ _FORMS = {
     "thread_scalar": "(int)get_local_id(0)",
     "worker_scalar": "(long)get_group_id(0)",
     "workers_scalar": "(long)get_num_groups(0)",
+    "full_barrier_scalar": "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
     "take_ticket_scalar": "atomic_inc((volatile __global uint *)ADDRESS(tickets_at))",
     "reset_tickets_scalar": "atomic_xchg((volatile __global uint *)ADDRESS(tickets_at), 0)",
     "local_barrier_scalar": "barrier(CLK_LOCAL_MEM_FENCE)",
@@ -162,7 +163,8 @@ def _addressing(target: Target) -> str:
 /* Tables hold host addresses. */
 #define BUFFER_PARAMETERS
 #define FIND_BUFFERS
-#define ADDRESS(entry) ((__global char *)(entry))"""
+#define ADDRESS(entry) ((__global char *)(entry))
+#define TABLE ADDRESS"""
     slots, on_gpu = range(target.buffer_slots), target.kind == "gpu"
     fill = _wrapped([f" buffers[{slot}] = b{slot};" for slot in slots])
     if on_gpu:
@@ -172,7 +174,9 @@ def _addressing(target: Target) -> str:
 #define BUFFER_PARAMETERS{_wrapped([f", __global char *b{slot}" for slot in slots])}
 #define FIND_BUFFERS __global char *{"__local " * on_gpu}buffers[{len(slots)}];{fill}
 #define SLOT(entry) (((entry) + (1l << {SLOT_SHIFT - 1})) >> {SLOT_SHIFT})
-#define ADDRESS(entry) (buffers[SLOT(entry)] + ((entry) - (SLOT(entry) << {SLOT_SHIFT})))"""
+#define OFFSET(entry) ((long)((ulong)(entry) << {64 - SLOT_SHIFT}) >> {64 - SLOT_SHIFT})
+#define ADDRESS(entry) (buffers[SLOT(entry)] + OFFSET(entry))
+#define TABLE(entry) (b0 + (entry))"""
 
 
 def _wrapped(items: list[str]) -> str:
@@ -180,7 +184,7 @@ def _wrapped(items: list[str]) -> str:
 
 
 def _kernel(function: Function) -> tuple[str, list[str]]:
-    """It does the table's rows [first, last). The other arguments are table entries."""
+    """It does the table's rows [first, last). The tables lie in the first buffer."""
     name = function.name
     signature = (
         f"__attribute__((reqd_work_group_size({function.threads}, 1, 1)))\n__kernel void {name}(\n"
@@ -190,7 +194,7 @@ def _kernel(function: Function) -> tuple[str, list[str]]:
     tables = []
     for row, table in (("tensor", "tensors"), ("scalars", "scalars")):
         pointer = f"__global const {name}_{row} *"
-        tables.append(f"{pointer}{table} = ({pointer})ADDRESS({table}_at);")
+        tables.append(f"{pointer}{table} = ({pointer})TABLE({table}_at);")
     return signature, ["FIND_BUFFERS", *tables]
 
 

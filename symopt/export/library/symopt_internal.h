@@ -67,7 +67,7 @@ typedef struct {
 struct symopt_program {
   int is_host, may_flush;
   const char *fingerprint; /* with which initial.bin starts */
-  int group_size, groups_per_unit, slots, slot_shift; /* `group_size` is 0 on a CPU */
+  int group_size, slots, slot_shift; /* `group_size` is 0 on a CPU */
   size_t image_bytes, scalars_at, values_at, batch_size_at, readbacks_at, readback_bytes;
   int readback_region;
   uint64_t largest_batch_size; /* 0 if no length depends on it */

@@ -290,7 +290,7 @@ static cl_int enqueue(const symopt *step, const share *rows) {
   const uint64_t *first_chunks = program->image + launch->tensors_at / 8 + table->operands;
   const size_t chunks =
       first_chunks[rows->last * table->columns] - first_chunks[rows->first * table->columns];
-  const size_t most = (size_t)program->groups_per_unit * step->device->units;
+  const size_t most = program->group_size ? chunks : step->device->units;
   const size_t local = program->group_size ? (size_t)program->group_size : 1;
   const size_t all = (chunks < most ? chunks : most) * local;
   return clEnqueueNDRangeKernel(step->device->queue, kernel, 1, NULL, &all, &local, 0, NULL, NULL);

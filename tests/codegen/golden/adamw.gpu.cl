@@ -39,7 +39,9 @@
    buffers[20] = b20; buffers[21] = b21; buffers[22] = b22; buffers[23] = b23; } \
   barrier(CLK_LOCAL_MEM_FENCE);
 #define SLOT(entry) (((entry) + (1l << 47)) >> 48)
-#define ADDRESS(entry) (buffers[SLOT(entry)] + ((entry) - (SLOT(entry) << 48)))
+#define OFFSET(entry) ((long)((ulong)(entry) << 16) >> 16)
+#define ADDRESS(entry) (buffers[SLOT(entry)] + OFFSET(entry))
+#define TABLE(entry) (b0 + (entry))
 
 INLINE float4 load_aligned_float4(__global const float *p) { return CONVERT(*(__global const float4 *)p, float4); }
 
@@ -92,62 +94,63 @@ __attribute__((reqd_work_group_size(256, 1, 1)))
 __kernel void update_0(
     long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
   FIND_BUFFERS
-  __global const update_0_tensor *tensors = (__global const update_0_tensor *)ADDRESS(tensors_at);
-  __global const update_0_scalars *scalars = (__global const update_0_scalars *)ADDRESS(scalars_at);
-  for (long task = tensors[first].first_chunk + (long)get_group_id(0); task < tensors[last].first_chunk; task += (long)get_num_groups(0)) {
-    int t = first;
-    int above = last;
-    while (1 < above - t) {
-      const int middle = t + (above - t) / 2;
-      const int is_later = tensors[middle].first_chunk <= task;
-      t = is_later ? middle : t;
-      above = is_later ? above : middle;
-    }
-    const long chunk = task - tensors[t].first_chunk;
-    const int sharers = 256;
-    const int member = (int)get_local_id(0) & (sharers - 1);
-    const int aligned = (0 | (tensors[t].weight_at & 15) | (tensors[t].exp_avg_at & 15) | (tensors[t].grad_at & 15) | (tensors[t].exp_avg_sq_at & 15)) == 0;
-    __global float *weight_at = (__global float *)ADDRESS(tensors[t].weight_at);
-    __global float *exp_avg_at = (__global float *)ADDRESS(tensors[t].exp_avg_at);
-    __global const float *grad_at = (__global const float *)ADDRESS(tensors[t].grad_at);
-    __global float *exp_avg_sq_at = (__global float *)ADDRESS(tensors[t].exp_avg_sq_at);
-    const int present_0 = scalars[t].h_present != 0;
-    const float shrink_2 = scalars[t].h_shrink;
-    const float step_size_4 = scalars[t].h_step_size;
-    const float beta1_5 = scalars[t].h_beta1;
-    const float v_8 = scalars[t].h_value;
-    const float beta2_13 = scalars[t].h_beta2;
-    const float v_16 = scalars[t].h_value2;
-    const float root_correction_21 = scalars[t].h_root_correction;
-    const float eps_23 = scalars[t].h_eps;
-    const long begin = chunk * tensors[t].chunk;
-    const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
-    const long i_stop = begin + (aligned ? (end - begin) & -4 : 0);
-    for (long i = begin + (long)(member * 4); i < i_stop; i += (long)(sharers * 4)) {
-      const float4 weight_1 = load_aligned_float4(weight_at + i);
-      const float4 exp_avg_6 = load_aligned_float4(exp_avg_at + i);
-      const float4 grad_9 = load_aligned_float4(grad_at + i);
-      const float4 exp_avg_sq_14 = load_aligned_float4(exp_avg_sq_at + i);
-      const float4 v_11 = beta1_5 * exp_avg_6 + v_8 * grad_9;
-      const float4 v_19 = beta2_13 * exp_avg_sq_14 + v_16 * grad_9 * grad_9;
-      const float4 v_25 = step_size_4 * v_11 / (sqrt_float4(v_19) * root_correction_21 + eps_23);
-      const float4 v_26 = weight_1 * shrink_2 - v_25;
-      store_aligned_float4(weight_at + i, v_26);
-      store_aligned_float4(exp_avg_at + i, v_11);
-      store_aligned_float4(exp_avg_sq_at + i, v_19);
-    }
-    for (long i = i_stop + (long)member; i < end; i += (long)sharers) {
-      const float4 weight_1 = load_part_float4(weight_at + i, 1);
-      const float4 exp_avg_6 = load_part_float4(exp_avg_at + i, 1);
-      const float4 grad_9 = load_part_float4(grad_at + i, 1);
-      const float4 exp_avg_sq_14 = load_part_float4(exp_avg_sq_at + i, 1);
-      const float4 v_11 = beta1_5 * exp_avg_6 + v_8 * grad_9;
-      const float4 v_19 = beta2_13 * exp_avg_sq_14 + v_16 * grad_9 * grad_9;
-      const float4 v_25 = step_size_4 * v_11 / (sqrt_float4(v_19) * root_correction_21 + eps_23);
-      const float4 v_26 = weight_1 * shrink_2 - v_25;
-      store_part_float4(weight_at + i, 1, v_26);
-      store_part_float4(exp_avg_at + i, 1, v_11);
-      store_part_float4(exp_avg_sq_at + i, 1, v_19);
-    }
+  __global const update_0_tensor *tensors = (__global const update_0_tensor *)TABLE(tensors_at);
+  __global const update_0_scalars *scalars = (__global const update_0_scalars *)TABLE(scalars_at);
+  const long task = tensors[first].first_chunk + (long)get_group_id(0);
+  int t = first;
+  int above = last;
+  while (1 < above - t) {
+    const int middle = t + (above - t) / 2;
+    const int is_later = tensors[middle].first_chunk <= task;
+    t = is_later ? middle : t;
+    above = is_later ? above : middle;
+  }
+  const long chunk = task - tensors[t].first_chunk;
+  const int sharers = 256;
+  const int member = (int)get_local_id(0) & (sharers - 1);
+  const int aligned = (0 | (tensors[t].weight_at & 15) | (tensors[t].exp_avg_at & 15) | (tensors[t].grad_at & 15) | (tensors[t].exp_avg_sq_at & 15)) == 0;
+  __global float *weight_at = (__global float *)ADDRESS(tensors[t].weight_at);
+  __global float *exp_avg_at = (__global float *)ADDRESS(tensors[t].exp_avg_at);
+  __global const float *grad_at = (__global const float *)ADDRESS(tensors[t].grad_at);
+  __global float *exp_avg_sq_at = (__global float *)ADDRESS(tensors[t].exp_avg_sq_at);
+  const int present_0 = scalars[t].h_present != 0;
+  const float shrink_2 = scalars[t].h_shrink;
+  const float step_size_4 = scalars[t].h_step_size;
+  const float beta1_5 = scalars[t].h_beta1;
+  const float v_8 = scalars[t].h_value;
+  const float beta2_13 = scalars[t].h_beta2;
+  const float v_16 = scalars[t].h_value2;
+  const float root_correction_21 = scalars[t].h_root_correction;
+  const float eps_23 = scalars[t].h_eps;
+  const long begin = chunk * tensors[t].chunk;
+  const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
+  const uint i_stop = aligned ? (uint)(end - begin) / 4u * 4u : 0u;
+  for (uint i_at = (uint)member * 4u; i_at < i_stop; i_at += (uint)sharers * 4u) {
+    const long i = begin + (long)i_at;
+    const float4 weight_1 = load_aligned_float4(weight_at + i);
+    const float4 exp_avg_6 = load_aligned_float4(exp_avg_at + i);
+    const float4 grad_9 = load_aligned_float4(grad_at + i);
+    const float4 exp_avg_sq_14 = load_aligned_float4(exp_avg_sq_at + i);
+    const float4 v_11 = beta1_5 * exp_avg_6 + v_8 * grad_9;
+    const float4 v_19 = beta2_13 * exp_avg_sq_14 + v_16 * grad_9 * grad_9;
+    const float4 v_25 = step_size_4 * v_11 / (sqrt_float4(v_19) * root_correction_21 + eps_23);
+    const float4 v_26 = weight_1 * shrink_2 - v_25;
+    store_aligned_float4(weight_at + i, v_26);
+    store_aligned_float4(exp_avg_at + i, v_11);
+    store_aligned_float4(exp_avg_sq_at + i, v_19);
+  }
+  for (uint i_at = i_stop + (uint)member; i_at < (uint)(end - begin); i_at += (uint)sharers) {
+    const long i = begin + (long)i_at;
+    const float4 weight_1 = load_part_float4(weight_at + i, 1);
+    const float4 exp_avg_6 = load_part_float4(exp_avg_at + i, 1);
+    const float4 grad_9 = load_part_float4(grad_at + i, 1);
+    const float4 exp_avg_sq_14 = load_part_float4(exp_avg_sq_at + i, 1);
+    const float4 v_11 = beta1_5 * exp_avg_6 + v_8 * grad_9;
+    const float4 v_19 = beta2_13 * exp_avg_sq_14 + v_16 * grad_9 * grad_9;
+    const float4 v_25 = step_size_4 * v_11 / (sqrt_float4(v_19) * root_correction_21 + eps_23);
+    const float4 v_26 = weight_1 * shrink_2 - v_25;
+    store_part_float4(weight_at + i, 1, v_26);
+    store_part_float4(exp_avg_at + i, 1, v_11);
+    store_part_float4(exp_avg_sq_at + i, 1, v_19);
   }
 }

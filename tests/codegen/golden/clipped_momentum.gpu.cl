@@ -40,7 +40,9 @@
    buffers[20] = b20; buffers[21] = b21; buffers[22] = b22; buffers[23] = b23; } \
   barrier(CLK_LOCAL_MEM_FENCE);
 #define SLOT(entry) (((entry) + (1l << 47)) >> 48)
-#define ADDRESS(entry) (buffers[SLOT(entry)] + ((entry) - (SLOT(entry) << 48)))
+#define OFFSET(entry) ((long)((ulong)(entry) << 16) >> 16)
+#define ADDRESS(entry) (buffers[SLOT(entry)] + OFFSET(entry))
+#define TABLE(entry) (b0 + (entry))
 
 INLINE double4 load_aligned_double4(__global const double *p) { return CONVERT(*(__global const double4 *)p, double4); }
 
@@ -79,60 +81,61 @@ __attribute__((reqd_work_group_size(256, 1, 1)))
 __kernel void reduce_0(
     long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
   FIND_BUFFERS
-  __global const reduce_0_tensor *tensors = (__global const reduce_0_tensor *)ADDRESS(tensors_at);
-  __global const reduce_0_scalars *scalars = (__global const reduce_0_scalars *)ADDRESS(scalars_at);
+  __global const reduce_0_tensor *tensors = (__global const reduce_0_tensor *)TABLE(tensors_at);
+  __global const reduce_0_scalars *scalars = (__global const reduce_0_scalars *)TABLE(scalars_at);
   __local double shared_float64[256];
-  for (long task = tensors[first].first_chunk + (long)get_group_id(0); task < tensors[last].first_chunk; task += (long)get_num_groups(0)) {
-    int t = first;
-    int above = last;
-    while (1 < above - t) {
-      const int middle = t + (above - t) / 2;
-      const int is_later = tensors[middle].first_chunk <= task;
-      t = is_later ? middle : t;
-      above = is_later ? above : middle;
+  const long task = tensors[first].first_chunk + (long)get_group_id(0);
+  int t = first;
+  int above = last;
+  while (1 < above - t) {
+    const int middle = t + (above - t) / 2;
+    const int is_later = tensors[middle].first_chunk <= task;
+    t = is_later ? middle : t;
+    above = is_later ? above : middle;
+  }
+  const long chunk = task - tensors[t].first_chunk;
+  const int sharers = 256;
+  const int member = (int)get_local_id(0) & (sharers - 1);
+  const int aligned = (0 | (tensors[t].grad_at & 31)) == 0;
+  __global const double *grad_at = (__global const double *)ADDRESS(tensors[t].grad_at);
+  __global double *partials_at = (__global double *)ADDRESS(tensors[t].partials_at);
+  const int present_0 = scalars[t].h_present != 0;
+  double4 part0 = (double4)(0.0);
+  const long begin = chunk * tensors[t].chunk;
+  const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
+  const uint i_stop = aligned ? (uint)(end - begin) / 4u * 4u : 0u;
+  for (uint i_at = (uint)member * 4u; i_at < i_stop; i_at += (uint)sharers * 4u) {
+    const long i = begin + (long)i_at;
+    const double4 grad_1 = load_aligned_double4(grad_at + i);
+    const double4 v_2 = grad_1 * grad_1;
+    part0 = part0 + v_2;
+  }
+  for (uint i_at = i_stop + (uint)member; i_at < (uint)(end - begin); i_at += (uint)sharers) {
+    const long i = begin + (long)i_at;
+    const double4 grad_1 = load_part_double4(grad_at + i, 1);
+    const double4 v_2 = grad_1 * grad_1;
+    part0 = select_double4(CONVERT((int4)(0, 1, 2, 3) < 1, long4), part0 + v_2, part0);
+  }
+  UNROLL for (long halving = 0; halving < 4; ++halving) {
+    if (1 < (4 >> halving)) {
+      part0 = evens_double4(part0, part0) + odds_double4(part0, part0);
     }
-    const long chunk = task - tensors[t].first_chunk;
-    const int sharers = 256;
-    const int member = (int)get_local_id(0) & (sharers - 1);
-    const int aligned = (0 | (tensors[t].grad_at & 31)) == 0;
-    __global const double *grad_at = (__global const double *)ADDRESS(tensors[t].grad_at);
-    __global double *partials_at = (__global double *)ADDRESS(tensors[t].partials_at);
-    const int present_0 = scalars[t].h_present != 0;
-    double4 part0 = (double4)(0.0);
-    const long begin = chunk * tensors[t].chunk;
-    const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
-    const long i_stop = begin + (aligned ? (end - begin) & -4 : 0);
-    for (long i = begin + (long)(member * 4); i < i_stop; i += (long)(sharers * 4)) {
-      const double4 grad_1 = load_aligned_double4(grad_at + i);
-      const double4 v_2 = grad_1 * grad_1;
-      part0 = part0 + v_2;
-    }
-    for (long i = i_stop + (long)member; i < end; i += (long)sharers) {
-      const double4 grad_1 = load_part_double4(grad_at + i, 1);
-      const double4 v_2 = grad_1 * grad_1;
-      part0 = select_double4(CONVERT((int4)(0, 1, 2, 3) < 1, long4), part0 + v_2, part0);
-    }
-    UNROLL for (long halving = 0; halving < 4; ++halving) {
-      if (1 < (4 >> halving)) {
-        part0 = evens_double4(part0, part0) + odds_double4(part0, part0);
-      }
-    }
-    const double part0_total_own = part0.s0;
-    ((__local double *)shared_float64)[(int)get_local_id(0)] = part0_total_own;
-    int part0_total_distance = 256 / 2;
-    while (0 < part0_total_distance) {
-      barrier(CLK_LOCAL_MEM_FENCE);
-      if ((int)get_local_id(0) < part0_total_distance) {
-        ((__local double *)shared_float64)[(int)get_local_id(0)] = ((__local double *)shared_float64)[(int)get_local_id(0)] + ((__local double *)shared_float64)[(int)get_local_id(0) + part0_total_distance];
-      }
-      part0_total_distance = part0_total_distance / 2;
-    }
+  }
+  const double part0_total_own = part0.s0;
+  ((__local double *)shared_float64)[(int)get_local_id(0)] = part0_total_own;
+  int part0_total_distance = 256 / 2;
+  while (0 < part0_total_distance) {
     barrier(CLK_LOCAL_MEM_FENCE);
-    const double part0_total = ((__local double *)shared_float64)[(int)get_local_id(0) - (int)get_local_id(0)];
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if ((int)get_local_id(0) == 0) {
-      partials_at[chunk] = part0_total;
+    if ((int)get_local_id(0) < part0_total_distance) {
+      ((__local double *)shared_float64)[(int)get_local_id(0)] = ((__local double *)shared_float64)[(int)get_local_id(0)] + ((__local double *)shared_float64)[(int)get_local_id(0) + part0_total_distance];
     }
+    part0_total_distance = part0_total_distance / 2;
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  const double part0_total = ((__local double *)shared_float64)[(int)get_local_id(0) - (int)get_local_id(0)];
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if ((int)get_local_id(0) == 0) {
+    partials_at[chunk] = part0_total;
   }
 }
 
@@ -152,57 +155,58 @@ __attribute__((reqd_work_group_size(256, 1, 1)))
 __kernel void combine_1(
     long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
   FIND_BUFFERS
-  __global const combine_1_tensor *tensors = (__global const combine_1_tensor *)ADDRESS(tensors_at);
-  __global const combine_1_scalars *scalars = (__global const combine_1_scalars *)ADDRESS(scalars_at);
+  __global const combine_1_tensor *tensors = (__global const combine_1_tensor *)TABLE(tensors_at);
+  __global const combine_1_scalars *scalars = (__global const combine_1_scalars *)TABLE(scalars_at);
   __local double shared_float64[256];
-  for (long task = tensors[first].first_chunk + (long)get_group_id(0); task < tensors[last].first_chunk; task += (long)get_num_groups(0)) {
-    int t = first;
-    int above = last;
-    while (1 < above - t) {
-      const int middle = t + (above - t) / 2;
-      const int is_later = tensors[middle].first_chunk <= task;
-      t = is_later ? middle : t;
-      above = is_later ? above : middle;
+  const long task = tensors[first].first_chunk + (long)get_group_id(0);
+  int t = first;
+  int above = last;
+  while (1 < above - t) {
+    const int middle = t + (above - t) / 2;
+    const int is_later = tensors[middle].first_chunk <= task;
+    t = is_later ? middle : t;
+    above = is_later ? above : middle;
+  }
+  const long chunk = task - tensors[t].first_chunk;
+  const int sharers = 256;
+  const int member = (int)get_local_id(0) & (sharers - 1);
+  const int aligned = (0 | (tensors[t].partials_at & 31)) == 0;
+  __global const double *partials_at = (__global const double *)ADDRESS(tensors[t].partials_at);
+  __global double *reduced_at = (__global double *)ADDRESS(tensors[t].reduced_at);
+  double4 part0 = (double4)(0.0);
+  const long begin = chunk * tensors[t].chunk;
+  const long end = MIN(begin + tensors[t].chunk, tensors[t].size);
+  const uint i_stop = aligned ? (uint)(end - begin) / 4u * 4u : 0u;
+  for (uint i_at = (uint)member * 4u; i_at < i_stop; i_at += (uint)sharers * 4u) {
+    const long i = begin + (long)i_at;
+    const double4 v_0 = load_aligned_double4(partials_at + i);
+    part0 = part0 + v_0;
+  }
+  for (uint i_at = i_stop + (uint)member; i_at < (uint)(end - begin); i_at += (uint)sharers) {
+    const long i = begin + (long)i_at;
+    const double4 v_0 = load_part_double4(partials_at + i, 1);
+    part0 = select_double4(CONVERT((int4)(0, 1, 2, 3) < 1, long4), part0 + v_0, part0);
+  }
+  UNROLL for (long halving = 0; halving < 4; ++halving) {
+    if (1 < (4 >> halving)) {
+      part0 = evens_double4(part0, part0) + odds_double4(part0, part0);
     }
-    const long chunk = task - tensors[t].first_chunk;
-    const int sharers = 256;
-    const int member = (int)get_local_id(0) & (sharers - 1);
-    const int aligned = (0 | (tensors[t].partials_at & 31)) == 0;
-    __global const double *partials_at = (__global const double *)ADDRESS(tensors[t].partials_at);
-    __global double *reduced_at = (__global double *)ADDRESS(tensors[t].reduced_at);
-    double4 part0 = (double4)(0.0);
-    const long begin = chunk * tensors[t].chunk;
-    const long end = MIN(begin + tensors[t].chunk, tensors[t].size);
-    const long i_stop = begin + (aligned ? (end - begin) & -4 : 0);
-    for (long i = begin + (long)(member * 4); i < i_stop; i += (long)(sharers * 4)) {
-      const double4 v_0 = load_aligned_double4(partials_at + i);
-      part0 = part0 + v_0;
-    }
-    for (long i = i_stop + (long)member; i < end; i += (long)sharers) {
-      const double4 v_0 = load_part_double4(partials_at + i, 1);
-      part0 = select_double4(CONVERT((int4)(0, 1, 2, 3) < 1, long4), part0 + v_0, part0);
-    }
-    UNROLL for (long halving = 0; halving < 4; ++halving) {
-      if (1 < (4 >> halving)) {
-        part0 = evens_double4(part0, part0) + odds_double4(part0, part0);
-      }
-    }
-    const double part0_total_own = part0.s0;
-    ((__local double *)shared_float64)[(int)get_local_id(0)] = part0_total_own;
-    int part0_total_distance = 256 / 2;
-    while (0 < part0_total_distance) {
-      barrier(CLK_LOCAL_MEM_FENCE);
-      if ((int)get_local_id(0) < part0_total_distance) {
-        ((__local double *)shared_float64)[(int)get_local_id(0)] = ((__local double *)shared_float64)[(int)get_local_id(0)] + ((__local double *)shared_float64)[(int)get_local_id(0) + part0_total_distance];
-      }
-      part0_total_distance = part0_total_distance / 2;
-    }
+  }
+  const double part0_total_own = part0.s0;
+  ((__local double *)shared_float64)[(int)get_local_id(0)] = part0_total_own;
+  int part0_total_distance = 256 / 2;
+  while (0 < part0_total_distance) {
     barrier(CLK_LOCAL_MEM_FENCE);
-    const double part0_total = ((__local double *)shared_float64)[(int)get_local_id(0) - (int)get_local_id(0)];
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if ((int)get_local_id(0) == 0) {
-      reduced_at[chunk] = part0_total;
+    if ((int)get_local_id(0) < part0_total_distance) {
+      ((__local double *)shared_float64)[(int)get_local_id(0)] = ((__local double *)shared_float64)[(int)get_local_id(0)] + ((__local double *)shared_float64)[(int)get_local_id(0) + part0_total_distance];
     }
+    part0_total_distance = part0_total_distance / 2;
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  const double part0_total = ((__local double *)shared_float64)[(int)get_local_id(0) - (int)get_local_id(0)];
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if ((int)get_local_id(0) == 0) {
+    reduced_at[chunk] = part0_total;
   }
 }
 
@@ -232,63 +236,64 @@ __attribute__((reqd_work_group_size(256, 1, 1)))
 __kernel void update_2(
     long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
   FIND_BUFFERS
-  __global const update_2_tensor *tensors = (__global const update_2_tensor *)ADDRESS(tensors_at);
-  __global const update_2_scalars *scalars = (__global const update_2_scalars *)ADDRESS(scalars_at);
-  for (long task = tensors[first].first_chunk + (long)get_group_id(0); task < tensors[last].first_chunk; task += (long)get_num_groups(0)) {
-    int t = first;
-    int above = last;
-    while (1 < above - t) {
-      const int middle = t + (above - t) / 2;
-      const int is_later = tensors[middle].first_chunk <= task;
-      t = is_later ? middle : t;
-      above = is_later ? above : middle;
-    }
-    const long chunk = task - tensors[t].first_chunk;
-    const int sharers = 256;
-    const int member = (int)get_local_id(0) & (sharers - 1);
-    const int aligned = (0 | (tensors[t].weight_at & 31) | (tensors[t].momentum_buffer_at & 31) | (tensors[t].grad_at & 31)) == 0;
-    __global double *weight_at = (__global double *)ADDRESS(tensors[t].weight_at);
-    __global double *momentum_buffer_at = (__global double *)ADDRESS(tensors[t].momentum_buffer_at);
-    __global const double *grad_at = (__global const double *)ADDRESS(tensors[t].grad_at);
-    __global const double *reduced_at = (__global const double *)ADDRESS(tensors[t].reduced_at);
-    const int present_0 = scalars[t].h_present != 0;
-    const double lr_2 = scalars[t].h_lr;
-    const double momentum_3 = scalars[t].h_momentum;
-    const double gain_6 = scalars[t].h_gain;
-    const int v_7 = scalars[t].h_value != 0;
-    const double max_norm_9 = scalars[t].h_max_norm;
-    const double v_10 = reduced_at[0];
-    const double grad_norm_11 = sqrt(v_10);
-    const double eps_12 = scalars[t].h_eps;
-    const double v_14 = max_norm_9 / (grad_norm_11 + eps_12);
-    const double clip_scale_16 = ((v_14 < 1.0) | (v_14 != v_14)) ? v_14 : 1.0;
-    const double weight_decay_18 = scalars[t].h_weight_decay;
-    const long begin = chunk * tensors[t].chunk;
-    const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
-    const long i_stop = begin + (aligned ? (end - begin) & -4 : 0);
-    for (long i = begin + (long)(member * 4); i < i_stop; i += (long)(sharers * 4)) {
-      const double4 weight_1 = load_aligned_double4(weight_at + i);
-      const double4 momentum_buffer_4 = load_aligned_double4(momentum_buffer_at + i);
-      const double4 grad_8 = load_aligned_double4(grad_at + i);
-      const double4 clipped_17 = grad_8 * clip_scale_16;
-      const double4 v_20 = clipped_17 + weight_decay_18 * weight_1;
-      const double4 decayed_21 = v_7 ? v_20 : clipped_17;
-      const double4 v_23 = momentum_3 * momentum_buffer_4 + gain_6 * decayed_21;
-      const double4 v_25 = weight_1 - lr_2 * v_23;
-      store_aligned_double4(weight_at + i, v_25);
-      store_aligned_double4(momentum_buffer_at + i, v_23);
-    }
-    for (long i = i_stop + (long)member; i < end; i += (long)sharers) {
-      const double4 weight_1 = load_part_double4(weight_at + i, 1);
-      const double4 momentum_buffer_4 = load_part_double4(momentum_buffer_at + i, 1);
-      const double4 grad_8 = load_part_double4(grad_at + i, 1);
-      const double4 clipped_17 = grad_8 * clip_scale_16;
-      const double4 v_20 = clipped_17 + weight_decay_18 * weight_1;
-      const double4 decayed_21 = v_7 ? v_20 : clipped_17;
-      const double4 v_23 = momentum_3 * momentum_buffer_4 + gain_6 * decayed_21;
-      const double4 v_25 = weight_1 - lr_2 * v_23;
-      store_part_double4(weight_at + i, 1, v_25);
-      store_part_double4(momentum_buffer_at + i, 1, v_23);
-    }
+  __global const update_2_tensor *tensors = (__global const update_2_tensor *)TABLE(tensors_at);
+  __global const update_2_scalars *scalars = (__global const update_2_scalars *)TABLE(scalars_at);
+  const long task = tensors[first].first_chunk + (long)get_group_id(0);
+  int t = first;
+  int above = last;
+  while (1 < above - t) {
+    const int middle = t + (above - t) / 2;
+    const int is_later = tensors[middle].first_chunk <= task;
+    t = is_later ? middle : t;
+    above = is_later ? above : middle;
+  }
+  const long chunk = task - tensors[t].first_chunk;
+  const int sharers = 256;
+  const int member = (int)get_local_id(0) & (sharers - 1);
+  const int aligned = (0 | (tensors[t].weight_at & 31) | (tensors[t].momentum_buffer_at & 31) | (tensors[t].grad_at & 31)) == 0;
+  __global double *weight_at = (__global double *)ADDRESS(tensors[t].weight_at);
+  __global double *momentum_buffer_at = (__global double *)ADDRESS(tensors[t].momentum_buffer_at);
+  __global const double *grad_at = (__global const double *)ADDRESS(tensors[t].grad_at);
+  __global const double *reduced_at = (__global const double *)ADDRESS(tensors[t].reduced_at);
+  const int present_0 = scalars[t].h_present != 0;
+  const double lr_2 = scalars[t].h_lr;
+  const double momentum_3 = scalars[t].h_momentum;
+  const double gain_6 = scalars[t].h_gain;
+  const int v_7 = scalars[t].h_value != 0;
+  const double max_norm_9 = scalars[t].h_max_norm;
+  const double v_10 = reduced_at[0];
+  const double grad_norm_11 = sqrt(v_10);
+  const double eps_12 = scalars[t].h_eps;
+  const double v_14 = max_norm_9 / (grad_norm_11 + eps_12);
+  const double clip_scale_16 = ((v_14 < 1.0) | (v_14 != v_14)) ? v_14 : 1.0;
+  const double weight_decay_18 = scalars[t].h_weight_decay;
+  const long begin = chunk * tensors[t].chunk;
+  const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
+  const uint i_stop = aligned ? (uint)(end - begin) / 4u * 4u : 0u;
+  for (uint i_at = (uint)member * 4u; i_at < i_stop; i_at += (uint)sharers * 4u) {
+    const long i = begin + (long)i_at;
+    const double4 weight_1 = load_aligned_double4(weight_at + i);
+    const double4 momentum_buffer_4 = load_aligned_double4(momentum_buffer_at + i);
+    const double4 grad_8 = load_aligned_double4(grad_at + i);
+    const double4 clipped_17 = grad_8 * clip_scale_16;
+    const double4 v_20 = clipped_17 + weight_decay_18 * weight_1;
+    const double4 decayed_21 = v_7 ? v_20 : clipped_17;
+    const double4 v_23 = momentum_3 * momentum_buffer_4 + gain_6 * decayed_21;
+    const double4 v_25 = weight_1 - lr_2 * v_23;
+    store_aligned_double4(weight_at + i, v_25);
+    store_aligned_double4(momentum_buffer_at + i, v_23);
+  }
+  for (uint i_at = i_stop + (uint)member; i_at < (uint)(end - begin); i_at += (uint)sharers) {
+    const long i = begin + (long)i_at;
+    const double4 weight_1 = load_part_double4(weight_at + i, 1);
+    const double4 momentum_buffer_4 = load_part_double4(momentum_buffer_at + i, 1);
+    const double4 grad_8 = load_part_double4(grad_at + i, 1);
+    const double4 clipped_17 = grad_8 * clip_scale_16;
+    const double4 v_20 = clipped_17 + weight_decay_18 * weight_1;
+    const double4 decayed_21 = v_7 ? v_20 : clipped_17;
+    const double4 v_23 = momentum_3 * momentum_buffer_4 + gain_6 * decayed_21;
+    const double4 v_25 = weight_1 - lr_2 * v_23;
+    store_part_double4(weight_at + i, 1, v_25);
+    store_part_double4(momentum_buffer_at + i, 1, v_23);
   }
 }

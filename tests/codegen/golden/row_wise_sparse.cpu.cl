@@ -38,7 +38,9 @@
    buffers[16] = b16; buffers[17] = b17; buffers[18] = b18; buffers[19] = b19; \
    buffers[20] = b20; buffers[21] = b21; buffers[22] = b22; buffers[23] = b23;
 #define SLOT(entry) (((entry) + (1l << 47)) >> 48)
-#define ADDRESS(entry) (buffers[SLOT(entry)] + ((entry) - (SLOT(entry) << 48)))
+#define OFFSET(entry) ((long)((ulong)(entry) << 16) >> 16)
+#define ADDRESS(entry) (buffers[SLOT(entry)] + OFFSET(entry))
+#define TABLE(entry) (b0 + (entry))
 
 INLINE float16 load_float16(__global const float *p) {
 #ifdef NATIVE
@@ -137,8 +139,8 @@ __attribute__((reqd_work_group_size(1, 1, 1)))
 __kernel void update_0(
     long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
   FIND_BUFFERS
-  __global const update_0_tensor *tensors = (__global const update_0_tensor *)ADDRESS(tensors_at);
-  __global const update_0_scalars *scalars = (__global const update_0_scalars *)ADDRESS(scalars_at);
+  __global const update_0_tensor *tensors = (__global const update_0_tensor *)TABLE(tensors_at);
+  __global const update_0_scalars *scalars = (__global const update_0_scalars *)TABLE(scalars_at);
   const long grain = MIN((tensors[last].first_chunk - tensors[first].first_chunk) / ((long)get_num_groups(0) * 32) + 1, 32);
   const long tickets = (tensors[last].first_chunk - tensors[first].first_chunk + (grain - 1)) / grain;
   long ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));
@@ -304,8 +306,8 @@ __attribute__((reqd_work_group_size(1, 1, 1)))
 __kernel void update_1(
     long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
   FIND_BUFFERS
-  __global const update_1_tensor *tensors = (__global const update_1_tensor *)ADDRESS(tensors_at);
-  __global const update_1_scalars *scalars = (__global const update_1_scalars *)ADDRESS(scalars_at);
+  __global const update_1_tensor *tensors = (__global const update_1_tensor *)TABLE(tensors_at);
+  __global const update_1_scalars *scalars = (__global const update_1_scalars *)TABLE(scalars_at);
   const long grain = MIN((tensors[last].first_chunk - tensors[first].first_chunk) / ((long)get_num_groups(0) * 32) + 1, 32);
   const long tickets = (tensors[last].first_chunk - tensors[first].first_chunk + (grain - 1)) / grain;
   long ticket = atomic_inc((volatile __global uint *)ADDRESS(tickets_at));

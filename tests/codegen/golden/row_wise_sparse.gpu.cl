@@ -39,7 +39,9 @@
    buffers[20] = b20; buffers[21] = b21; buffers[22] = b22; buffers[23] = b23; } \
   barrier(CLK_LOCAL_MEM_FENCE);
 #define SLOT(entry) (((entry) + (1l << 47)) >> 48)
-#define ADDRESS(entry) (buffers[SLOT(entry)] + ((entry) - (SLOT(entry) << 48)))
+#define OFFSET(entry) ((long)((ulong)(entry) << 16) >> 16)
+#define ADDRESS(entry) (buffers[SLOT(entry)] + OFFSET(entry))
+#define TABLE(entry) (b0 + (entry))
 
 INLINE float4 load_aligned_float4(__global const float *p) { return CONVERT(*(__global const float4 *)p, float4); }
 
@@ -119,88 +121,89 @@ __attribute__((reqd_work_group_size(256, 1, 1)))
 __kernel void update_0(
     long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
   FIND_BUFFERS
-  __global const update_0_tensor *tensors = (__global const update_0_tensor *)ADDRESS(tensors_at);
-  __global const update_0_scalars *scalars = (__global const update_0_scalars *)ADDRESS(scalars_at);
-  for (long task = tensors[first].first_chunk + (long)get_group_id(0); task < tensors[last].first_chunk; task += (long)get_num_groups(0)) {
-    int t = first;
-    int above = last;
-    while (1 < above - t) {
-      const int middle = t + (above - t) / 2;
-      const int is_later = tensors[middle].first_chunk <= task;
-      t = is_later ? middle : t;
-      above = is_later ? above : middle;
+  __global const update_0_tensor *tensors = (__global const update_0_tensor *)TABLE(tensors_at);
+  __global const update_0_scalars *scalars = (__global const update_0_scalars *)TABLE(scalars_at);
+  const long task = tensors[first].first_chunk + (long)get_group_id(0);
+  int t = first;
+  int above = last;
+  while (1 < above - t) {
+    const int middle = t + (above - t) / 2;
+    const int is_later = tensors[middle].first_chunk <= task;
+    t = is_later ? middle : t;
+    above = is_later ? above : middle;
+  }
+  const long chunk = task - tensors[t].first_chunk;
+  const int sharers = (int)tensors[t].row_threads;
+  const int member = (int)get_local_id(0) & (sharers - 1);
+  const int aligned = ((tensors[t].width & 3) | (tensors[t].weight_at & 15) | (tensors[t].sum_at & 15) | (tensors[t].grad_at & 15)) == 0;
+  __global const long *keys_at = (__global const long *)ADDRESS(tensors[t].keys_at);
+  __global float *weight_at = (__global float *)ADDRESS(tensors[t].weight_at);
+  __global float *sum_at = (__global float *)ADDRESS(tensors[t].sum_at);
+  __global const float *grad_at = (__global const float *)ADDRESS(tensors[t].grad_at);
+  const long keys_at_count = keys_at[0];
+  const long keys_at_shift = keys_at[1];
+  const long width = tensors[t].width;
+  const int present_0 = scalars[t].h_present != 0;
+  const int v_4 = scalars[t].h_value != 0;
+  const float weight_decay_6 = scalars[t].h_weight_decay;
+  const float v_11 = scalars[t].h_value2;
+  const float lr_16 = scalars[t].h_lr;
+  const float eps_18 = scalars[t].h_eps;
+  const long length = MAX((keys_at_count + 1023) / 1024, tensors[t].chunk);
+  const long x0 = MIN(chunk * length, keys_at_count);
+  const int x1 = 0 < x0;
+  const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
+  const long x2 = MIN((chunk + 1) * length, keys_at_count);
+  const int x3 = 0 < x2;
+  const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
+  for (long at = begin; at < end; at += (long)(256 / sharers)) {
+    const long own = at + (long)((int)get_local_id(0) / sharers);
+    const long row = (own < end ? keys_at[own + 2] : 0) >> keys_at_shift;
+    const int x4 = own < end;
+    const int x5 = x4 && (begin < own);
+    const int live = x4 && !(x5 && (((x5 ? keys_at[own - 1 + 2] : 0) >> keys_at_shift) == row));
+    const long keys_at_first = own;
+    const long keys_at_last = live ? first_key_from(keys_at, keys_at_count, keys_at_shift, own + 1, row + 1) : own;
+    const long row_start = row * width;
+    const int active = live;
+    const long i_stop = aligned ? (active ? width : 0) / 4 * 4 : 0;
+    for (long i_at = (long)member * 4; i_at < i_stop; i_at += (long)sharers * 4) {
+      const long i = i_at;
+      const float4 weight_2 = load_aligned_float4(weight_at + row_start + i);
+      const float4 sum_3 = load_aligned_float4(sum_at + row_start + i);
+      float4 grad_5 = (float4)(0.0f);
+      for (long key = keys_at_first; key < keys_at_last; ++key) {
+        const long x6 = keys_at[key + 2];
+        grad_5 = grad_5 + load_aligned_float4(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i);
+      }
+      const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+      const float4 decayed_9 = v_4 ? v_8 : grad_5;
+      const float4 v_13 = sum_3 + decayed_9 * decayed_9 / v_11;
+      const int4 v_15 = v_13 <= 0.0f;
+      const float4 v_20 = lr_16 / (sqrt_float4(v_13) + eps_18);
+      const float4 row_rate_21 = select_float4(v_15, (float4)(0.0f), v_20);
+      const float4 v_23 = weight_2 - row_rate_21 * decayed_9;
+      store_aligned_float4(weight_at + row_start + i, v_23);
+      store_aligned_float4(sum_at + row_start + i, v_13);
     }
-    const long chunk = task - tensors[t].first_chunk;
-    const int sharers = (int)tensors[t].row_threads;
-    const int member = (int)get_local_id(0) & (sharers - 1);
-    const int aligned = ((tensors[t].width & 3) | (tensors[t].weight_at & 15) | (tensors[t].sum_at & 15) | (tensors[t].grad_at & 15)) == 0;
-    __global const long *keys_at = (__global const long *)ADDRESS(tensors[t].keys_at);
-    __global float *weight_at = (__global float *)ADDRESS(tensors[t].weight_at);
-    __global float *sum_at = (__global float *)ADDRESS(tensors[t].sum_at);
-    __global const float *grad_at = (__global const float *)ADDRESS(tensors[t].grad_at);
-    const long keys_at_count = keys_at[0];
-    const long keys_at_shift = keys_at[1];
-    const long width = tensors[t].width;
-    const int present_0 = scalars[t].h_present != 0;
-    const int v_4 = scalars[t].h_value != 0;
-    const float weight_decay_6 = scalars[t].h_weight_decay;
-    const float v_11 = scalars[t].h_value2;
-    const float lr_16 = scalars[t].h_lr;
-    const float eps_18 = scalars[t].h_eps;
-    const long length = MAX((keys_at_count + 1023) / 1024, tensors[t].chunk);
-    const long x0 = MIN(chunk * length, keys_at_count);
-    const int x1 = 0 < x0;
-    const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
-    const long x2 = MIN((chunk + 1) * length, keys_at_count);
-    const int x3 = 0 < x2;
-    const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
-    for (long at = begin; at < end; at += (long)(256 / sharers)) {
-      const long own = at + (long)((int)get_local_id(0) / sharers);
-      const long row = (own < end ? keys_at[own + 2] : 0) >> keys_at_shift;
-      const int x4 = own < end;
-      const int x5 = x4 && (begin < own);
-      const int live = x4 && !(x5 && (((x5 ? keys_at[own - 1 + 2] : 0) >> keys_at_shift) == row));
-      const long keys_at_first = own;
-      const long keys_at_last = live ? first_key_from(keys_at, keys_at_count, keys_at_shift, own + 1, row + 1) : own;
-      const long row_start = row * width;
-      const int active = live;
-      const long i_stop = aligned ? (active ? width : 0) & -4 : 0;
-      for (long i = (long)(member * 4); i < i_stop; i += (long)(sharers * 4)) {
-        const float4 weight_2 = load_aligned_float4(weight_at + row_start + i);
-        const float4 sum_3 = load_aligned_float4(sum_at + row_start + i);
-        float4 grad_5 = (float4)(0.0f);
-        for (long key = keys_at_first; key < keys_at_last; ++key) {
-          const long x6 = keys_at[key + 2];
-          grad_5 = grad_5 + load_aligned_float4(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i);
-        }
-        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
-        const float4 decayed_9 = v_4 ? v_8 : grad_5;
-        const float4 v_13 = sum_3 + decayed_9 * decayed_9 / v_11;
-        const int4 v_15 = v_13 <= 0.0f;
-        const float4 v_20 = lr_16 / (sqrt_float4(v_13) + eps_18);
-        const float4 row_rate_21 = select_float4(v_15, (float4)(0.0f), v_20);
-        const float4 v_23 = weight_2 - row_rate_21 * decayed_9;
-        store_aligned_float4(weight_at + row_start + i, v_23);
-        store_aligned_float4(sum_at + row_start + i, v_13);
+    for (long i_at = i_stop + (long)member; i_at < (active ? width : 0); i_at += (long)sharers) {
+      const long i = i_at;
+      const float4 weight_2 = load_part_float4(weight_at + row_start + i, 1);
+      const float4 sum_3 = load_part_float4(sum_at + row_start + i, 1);
+      float4 grad_5 = (float4)(0.0f);
+      for (long key = keys_at_first; key < keys_at_last; ++key) {
+        const long x7 = keys_at[key + 2];
+        grad_5 = grad_5 + load_part_float4(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i, 1);
       }
-      for (long i = i_stop + (long)member; i < (active ? width : 0); i += (long)sharers) {
-        const float4 weight_2 = load_part_float4(weight_at + row_start + i, 1);
-        const float4 sum_3 = load_part_float4(sum_at + row_start + i, 1);
-        float4 grad_5 = (float4)(0.0f);
-        for (long key = keys_at_first; key < keys_at_last; ++key) {
-          const long x7 = keys_at[key + 2];
-          grad_5 = grad_5 + load_part_float4(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i, 1);
-        }
-        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
-        const float4 decayed_9 = v_4 ? v_8 : grad_5;
-        const float4 v_13 = sum_3 + decayed_9 * decayed_9 / v_11;
-        const int4 v_15 = v_13 <= 0.0f;
-        const float4 v_20 = lr_16 / (sqrt_float4(v_13) + eps_18);
-        const float4 row_rate_21 = select_float4(v_15, (float4)(0.0f), v_20);
-        const float4 v_23 = weight_2 - row_rate_21 * decayed_9;
-        store_part_float4(weight_at + row_start + i, 1, v_23);
-        store_part_float4(sum_at + row_start + i, 1, v_13);
-      }
+      const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+      const float4 decayed_9 = v_4 ? v_8 : grad_5;
+      const float4 v_13 = sum_3 + decayed_9 * decayed_9 / v_11;
+      const int4 v_15 = v_13 <= 0.0f;
+      const float4 v_20 = lr_16 / (sqrt_float4(v_13) + eps_18);
+      const float4 row_rate_21 = select_float4(v_15, (float4)(0.0f), v_20);
+      const float4 v_23 = weight_2 - row_rate_21 * decayed_9;
+      store_part_float4(weight_at + row_start + i, 1, v_23);
+      store_part_float4(sum_at + row_start + i, 1, v_13);
     }
   }
 }
@@ -230,130 +233,133 @@ __attribute__((reqd_work_group_size(256, 1, 1)))
 __kernel void update_1(
     long tensors_at, long scalars_at, long tickets_at, int first, int last BUFFER_PARAMETERS) {
   FIND_BUFFERS
-  __global const update_1_tensor *tensors = (__global const update_1_tensor *)ADDRESS(tensors_at);
-  __global const update_1_scalars *scalars = (__global const update_1_scalars *)ADDRESS(scalars_at);
+  __global const update_1_tensor *tensors = (__global const update_1_tensor *)TABLE(tensors_at);
+  __global const update_1_scalars *scalars = (__global const update_1_scalars *)TABLE(scalars_at);
   __local float shared_float32[256];
-  for (long task = tensors[first].first_chunk + (long)get_group_id(0); task < tensors[last].first_chunk; task += (long)get_num_groups(0)) {
-    int t = first;
-    int above = last;
-    while (1 < above - t) {
-      const int middle = t + (above - t) / 2;
-      const int is_later = tensors[middle].first_chunk <= task;
-      t = is_later ? middle : t;
-      above = is_later ? above : middle;
+  const long task = tensors[first].first_chunk + (long)get_group_id(0);
+  int t = first;
+  int above = last;
+  while (1 < above - t) {
+    const int middle = t + (above - t) / 2;
+    const int is_later = tensors[middle].first_chunk <= task;
+    t = is_later ? middle : t;
+    above = is_later ? above : middle;
+  }
+  const long chunk = task - tensors[t].first_chunk;
+  const int sharers = (int)tensors[t].row_threads;
+  const int member = (int)get_local_id(0) & (sharers - 1);
+  const int aligned = ((tensors[t].width & 3) | (tensors[t].weight_at & 15) | (tensors[t].grad_at & 15)) == 0;
+  __global const long *keys_at = (__global const long *)ADDRESS(tensors[t].keys_at);
+  __global float *weight_at = (__global float *)ADDRESS(tensors[t].weight_at);
+  __global float *sum_at = (__global float *)ADDRESS(tensors[t].sum_at);
+  __global const float *grad_at = (__global const float *)ADDRESS(tensors[t].grad_at);
+  const long keys_at_count = keys_at[0];
+  const long keys_at_shift = keys_at[1];
+  const long width = tensors[t].width;
+  const int present_0 = scalars[t].h_present != 0;
+  const int v_4 = scalars[t].h_value != 0;
+  const float weight_decay_6 = scalars[t].h_weight_decay;
+  const float v_12 = scalars[t].h_value2;
+  const float lr_17 = scalars[t].h_lr;
+  const float eps_19 = scalars[t].h_eps;
+  const long length = MAX((keys_at_count + 1023) / 1024, tensors[t].chunk);
+  const long x0 = MIN(chunk * length, keys_at_count);
+  const int x1 = 0 < x0;
+  const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
+  const long x2 = MIN((chunk + 1) * length, keys_at_count);
+  const int x3 = 0 < x2;
+  const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
+  for (long at = begin; at < end; at += (long)(256 / sharers)) {
+    const long own = at + (long)((int)get_local_id(0) / sharers);
+    const long row = (own < end ? keys_at[own + 2] : 0) >> keys_at_shift;
+    const int x4 = own < end;
+    const int x5 = x4 && (begin < own);
+    const int live = x4 && !(x5 && (((x5 ? keys_at[own - 1 + 2] : 0) >> keys_at_shift) == row));
+    const long keys_at_first = own;
+    const long keys_at_last = live ? first_key_from(keys_at, keys_at_count, keys_at_shift, own + 1, row + 1) : own;
+    const long row_start = row * width;
+    const float sum_3 = live ? sum_at[row] : 0.0f;
+    const int active = live;
+    float4 row_part11 = (float4)(0.0f);
+    const long i_stop = aligned ? (active ? width : 0) / 4 * 4 : 0;
+    for (long i_at = (long)member * 4; i_at < i_stop; i_at += (long)sharers * 4) {
+      const long i = i_at;
+      const float4 weight_2 = load_aligned_float4(weight_at + row_start + i);
+      float4 grad_5 = (float4)(0.0f);
+      for (long key = keys_at_first; key < keys_at_last; ++key) {
+        const long x6 = keys_at[key + 2];
+        grad_5 = grad_5 + load_aligned_float4(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i);
+      }
+      const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+      const float4 decayed_9 = v_4 ? v_8 : grad_5;
+      const float4 v_10 = decayed_9 * decayed_9;
+      row_part11 = row_part11 + v_10;
     }
-    const long chunk = task - tensors[t].first_chunk;
-    const int sharers = (int)tensors[t].row_threads;
-    const int member = (int)get_local_id(0) & (sharers - 1);
-    const int aligned = ((tensors[t].width & 3) | (tensors[t].weight_at & 15) | (tensors[t].grad_at & 15)) == 0;
-    __global const long *keys_at = (__global const long *)ADDRESS(tensors[t].keys_at);
-    __global float *weight_at = (__global float *)ADDRESS(tensors[t].weight_at);
-    __global float *sum_at = (__global float *)ADDRESS(tensors[t].sum_at);
-    __global const float *grad_at = (__global const float *)ADDRESS(tensors[t].grad_at);
-    const long keys_at_count = keys_at[0];
-    const long keys_at_shift = keys_at[1];
-    const long width = tensors[t].width;
-    const int present_0 = scalars[t].h_present != 0;
-    const int v_4 = scalars[t].h_value != 0;
-    const float weight_decay_6 = scalars[t].h_weight_decay;
-    const float v_12 = scalars[t].h_value2;
-    const float lr_17 = scalars[t].h_lr;
-    const float eps_19 = scalars[t].h_eps;
-    const long length = MAX((keys_at_count + 1023) / 1024, tensors[t].chunk);
-    const long x0 = MIN(chunk * length, keys_at_count);
-    const int x1 = 0 < x0;
-    const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
-    const long x2 = MIN((chunk + 1) * length, keys_at_count);
-    const int x3 = 0 < x2;
-    const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
-    for (long at = begin; at < end; at += (long)(256 / sharers)) {
-      const long own = at + (long)((int)get_local_id(0) / sharers);
-      const long row = (own < end ? keys_at[own + 2] : 0) >> keys_at_shift;
-      const int x4 = own < end;
-      const int x5 = x4 && (begin < own);
-      const int live = x4 && !(x5 && (((x5 ? keys_at[own - 1 + 2] : 0) >> keys_at_shift) == row));
-      const long keys_at_first = own;
-      const long keys_at_last = live ? first_key_from(keys_at, keys_at_count, keys_at_shift, own + 1, row + 1) : own;
-      const long row_start = row * width;
-      const float sum_3 = live ? sum_at[row] : 0.0f;
-      const int active = live;
-      float4 row_part11 = (float4)(0.0f);
-      const long i_stop = aligned ? (active ? width : 0) & -4 : 0;
-      for (long i = (long)(member * 4); i < i_stop; i += (long)(sharers * 4)) {
-        const float4 weight_2 = load_aligned_float4(weight_at + row_start + i);
-        float4 grad_5 = (float4)(0.0f);
-        for (long key = keys_at_first; key < keys_at_last; ++key) {
-          const long x6 = keys_at[key + 2];
-          grad_5 = grad_5 + load_aligned_float4(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i);
-        }
-        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
-        const float4 decayed_9 = v_4 ? v_8 : grad_5;
-        const float4 v_10 = decayed_9 * decayed_9;
-        row_part11 = row_part11 + v_10;
+    for (long i_at = i_stop + (long)member; i_at < (active ? width : 0); i_at += (long)sharers) {
+      const long i = i_at;
+      const float4 weight_2 = load_part_float4(weight_at + row_start + i, 1);
+      float4 grad_5 = (float4)(0.0f);
+      for (long key = keys_at_first; key < keys_at_last; ++key) {
+        const long x7 = keys_at[key + 2];
+        grad_5 = grad_5 + load_part_float4(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i, 1);
       }
-      for (long i = i_stop + (long)member; i < (active ? width : 0); i += (long)sharers) {
-        const float4 weight_2 = load_part_float4(weight_at + row_start + i, 1);
-        float4 grad_5 = (float4)(0.0f);
-        for (long key = keys_at_first; key < keys_at_last; ++key) {
-          const long x7 = keys_at[key + 2];
-          grad_5 = grad_5 + load_part_float4(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i, 1);
-        }
-        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
-        const float4 decayed_9 = v_4 ? v_8 : grad_5;
-        const float4 v_10 = decayed_9 * decayed_9;
-        row_part11 = select_float4((int4)(0, 1, 2, 3) < 1, row_part11 + v_10, row_part11);
+      const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+      const float4 decayed_9 = v_4 ? v_8 : grad_5;
+      const float4 v_10 = decayed_9 * decayed_9;
+      row_part11 = select_float4((int4)(0, 1, 2, 3) < 1, row_part11 + v_10, row_part11);
+    }
+    UNROLL for (long halving = 0; halving < 4; ++halving) {
+      if (1 < (4 >> halving)) {
+        row_part11 = evens_float4(row_part11, row_part11) + odds_float4(row_part11, row_part11);
       }
-      UNROLL for (long halving = 0; halving < 4; ++halving) {
-        if (1 < (4 >> halving)) {
-          row_part11 = evens_float4(row_part11, row_part11) + odds_float4(row_part11, row_part11);
-        }
-      }
-      const float v_11_own = row_part11.s0;
-      ((__local float *)shared_float32)[(int)get_local_id(0)] = v_11_own;
-      int v_11_distance = sharers / 2;
-      while (0 < v_11_distance) {
-        barrier(CLK_LOCAL_MEM_FENCE);
-        if (member < v_11_distance) {
-          ((__local float *)shared_float32)[(int)get_local_id(0)] = ((__local float *)shared_float32)[(int)get_local_id(0)] + ((__local float *)shared_float32)[(int)get_local_id(0) + v_11_distance];
-        }
-        v_11_distance = v_11_distance / 2;
-      }
+    }
+    const float v_11_own = row_part11.s0;
+    ((__local float *)shared_float32)[(int)get_local_id(0)] = v_11_own;
+    int v_11_distance = sharers / 2;
+    while (0 < v_11_distance) {
       barrier(CLK_LOCAL_MEM_FENCE);
-      const float v_11 = ((__local float *)shared_float32)[(int)get_local_id(0) - member];
-      barrier(CLK_LOCAL_MEM_FENCE);
-      const float v_14 = sum_3 + v_11 / v_12;
-      const int v_16 = v_14 <= 0.0f;
-      const float v_21 = lr_17 / (sqrt(v_14) + eps_19);
-      const float row_rate_22 = v_16 ? 0.0f : v_21;
-      const long i2_stop = aligned ? (active ? width : 0) & -4 : 0;
-      for (long i2 = (long)(member * 4); i2 < i2_stop; i2 += (long)(sharers * 4)) {
-        const float4 weight_2 = load_aligned_float4(weight_at + row_start + i2);
-        float4 grad_5 = (float4)(0.0f);
-        for (long key = keys_at_first; key < keys_at_last; ++key) {
-          const long x8 = keys_at[key + 2];
-          grad_5 = grad_5 + load_aligned_float4(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i2);
-        }
-        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
-        const float4 decayed_9 = v_4 ? v_8 : grad_5;
-        const float4 v_24 = weight_2 - row_rate_22 * decayed_9;
-        store_aligned_float4(weight_at + row_start + i2, v_24);
+      if (member < v_11_distance) {
+        ((__local float *)shared_float32)[(int)get_local_id(0)] = ((__local float *)shared_float32)[(int)get_local_id(0)] + ((__local float *)shared_float32)[(int)get_local_id(0) + v_11_distance];
       }
-      for (long i2 = i2_stop + (long)member; i2 < (active ? width : 0); i2 += (long)sharers) {
-        const float4 weight_2 = load_part_float4(weight_at + row_start + i2, 1);
-        float4 grad_5 = (float4)(0.0f);
-        for (long key = keys_at_first; key < keys_at_last; ++key) {
-          const long x9 = keys_at[key + 2];
-          grad_5 = grad_5 + load_part_float4(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i2, 1);
-        }
-        const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
-        const float4 decayed_9 = v_4 ? v_8 : grad_5;
-        const float4 v_24 = weight_2 - row_rate_22 * decayed_9;
-        store_part_float4(weight_at + row_start + i2, 1, v_24);
+      v_11_distance = v_11_distance / 2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const float v_11 = ((__local float *)shared_float32)[(int)get_local_id(0) - member];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const float v_14 = sum_3 + v_11 / v_12;
+    const int v_16 = v_14 <= 0.0f;
+    const float v_21 = lr_17 / (sqrt(v_14) + eps_19);
+    const float row_rate_22 = v_16 ? 0.0f : v_21;
+    const long i2_stop = aligned ? (active ? width : 0) / 4 * 4 : 0;
+    for (long i2_at = (long)member * 4; i2_at < i2_stop; i2_at += (long)sharers * 4) {
+      const long i2 = i2_at;
+      const float4 weight_2 = load_aligned_float4(weight_at + row_start + i2);
+      float4 grad_5 = (float4)(0.0f);
+      for (long key = keys_at_first; key < keys_at_last; ++key) {
+        const long x8 = keys_at[key + 2];
+        grad_5 = grad_5 + load_aligned_float4(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i2);
       }
-      barrier(CLK_GLOBAL_MEM_FENCE);
-      if (active && (member == 0)) {
-        sum_at[row] = v_14;
+      const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+      const float4 decayed_9 = v_4 ? v_8 : grad_5;
+      const float4 v_24 = weight_2 - row_rate_22 * decayed_9;
+      store_aligned_float4(weight_at + row_start + i2, v_24);
+    }
+    for (long i2_at = i2_stop + (long)member; i2_at < (active ? width : 0); i2_at += (long)sharers) {
+      const long i2 = i2_at;
+      const float4 weight_2 = load_part_float4(weight_at + row_start + i2, 1);
+      float4 grad_5 = (float4)(0.0f);
+      for (long key = keys_at_first; key < keys_at_last; ++key) {
+        const long x9 = keys_at[key + 2];
+        grad_5 = grad_5 + load_part_float4(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i2, 1);
       }
+      const float4 v_8 = grad_5 + weight_decay_6 * weight_2;
+      const float4 decayed_9 = v_4 ? v_8 : grad_5;
+      const float4 v_24 = weight_2 - row_rate_22 * decayed_9;
+      store_part_float4(weight_at + row_start + i2, 1, v_24);
+    }
+    barrier(CLK_GLOBAL_MEM_FENCE);
+    if (active && (member == 0)) {
+      sum_at[row] = v_14;
     }
   }
 }

@@ -43,14 +43,12 @@ def has_groups(sweep: Sweep) -> bool:
     return any(isinstance(each, Reduce) for each in sweep.body)
 
 
-def in_strips(
-    sweep: Sweep, first: Value, step: Value, groups: Value, aligned: Value = ir.TRUE
-) -> Code:
+def in_strips(sweep: Sweep, first: Value, step: Value, groups: Value) -> Code:
     """`groups` is ONE or LANE_COUNT."""
     strip = ir.variable(f"{sweep.index.attr}_strip")
 
     def full(code: Code) -> Code:
-        return whole(code, sweep.count, aligned is not ir.TRUE)
+        return whole(code, sweep.count)
 
     def rest(code: Code) -> Code:
         return partial(replace(sweep, body=code))
@@ -63,7 +61,7 @@ def in_strips(
             _Strip(sweep, strip, full).long(LANE_COUNT),
             _Strip(sweep, strip, rest).long(begun),
         ]
-    return two_loops(strip, (first, sweep.end, step), groups * GROUP, aligned, *bodies)
+    return two_loops(strip, (first, sweep.end, step), groups * GROUP, ir.TRUE, *bodies)
 
 
 def _array(name: str, like: Value) -> Buffer:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from symopt.codegen.plan import Launch
-from symopt.codegen.target import BUILD_OPTIONS, GROUPS_PER_UNIT
+from symopt.codegen.target import BUILD_OPTIONS
 from symopt.errors import DeviceError
 from symopt.program import Program
 from symopt.runtime.address_launcher import AddressLauncher
@@ -59,11 +59,10 @@ class Enqueuer:
         for position, argument in enumerate([*entries, np.int32(rows.start), np.int32(rows.stop)]):
             kernel.set_arg(position, argument)
         chunks = launch.first_chunks[rows.stop] - launch.first_chunks[rows.start]
-        most, size = self._threads, 1
+        groups, size = min(chunks, self._threads), 1
         if self._target.kind == "gpu":
-            most = GROUPS_PER_UNIT * self.queue.device.max_compute_units
-            size = self._target.group_size
-        grid = (min(chunks, most) * size,), (size,)
+            groups, size = chunks, self._target.group_size
+        grid = (groups * size,), (size,)
         return kernel, functools.partial(cl.enqueue_nd_range_kernel, self.queue, kernel, *grid)
 
 

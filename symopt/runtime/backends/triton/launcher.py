@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from symopt.codegen.calculations import lower_calculations, packed_lists
-from symopt.codegen.plan import WORD, Exchange, Output
+from symopt.codegen.plan import WORD, Exchange, Output, PlannedCall
 from symopt.codegen.printers.arithmetic import needs_python
 from symopt.codegen.printers.triton import triton_source
 from symopt.errors import DeviceError, InputError
@@ -22,6 +22,7 @@ from symopt.runtime.backend import Device
 from symopt.runtime.backends.triton import kernels
 from symopt.runtime.backends.triton.arrays import TensorArray
 from symopt.runtime.backends.triton.exchanges import DeviceExchange, TensorGather
+from symopt.runtime.backends.triton.library import ROUTINES
 from symopt.runtime.backends.triton.memory import TorchMemory, is_capturing, tensor_at
 from symopt.runtime.backends.triton.status import Raiser, Status
 from symopt.runtime.keys import HEADER
@@ -36,7 +37,7 @@ class TritonLauncher(AddressLauncher):
     """The device has the image, and the host's copy holds only what the host decides.
 
     A schedule that is a Python function needs its count, so such a step waits for the device and
-    calculates on the host.
+    calculates on the host. A step with library calls waits to learn which are due.
     """
 
     _memory: TorchMemory
@@ -54,7 +55,7 @@ class TritonLauncher(AddressLauncher):
         self._on_device = [] if self._needs_python else plan.calculations
         self._calculations = lower_calculations(
             self._on_device,
-            commits_late=bool(self._needs_python or plan.readbacks or plan.exchanges),
+            commits_late=bool(self._needs_python or plan.readbacks or plan.exchanges or plan.calls),
         )
         raisers: list[Raiser] = [partial(_raise_check, each) for each in self._calculations.checks]
         self._refusals: dict[Node, int] = {}
@@ -175,7 +176,30 @@ class TritonLauncher(AddressLauncher):
         self._early()
         if self._needs_python:
             self._calculate_on_host(plan.values_at, self._calculator.settle, self._calculator.early)
+        if plan.calls:
+            self._read_predicates()
         self._is_settled = True
+
+    def _read_predicates(self) -> None:
+        """Only the device's counts tell which library calls are due."""
+        first, last = (self._plan.calls[k].predicate_at for k in (0, -1))
+        predicates = self._image[first : last + WORD]
+        self._memory.download(self._tables.part(first), predicates)
+        if self._status.stops_kernels():
+            predicates[:] = 0
+
+    def _call_library(self, planned: PlannedCall) -> None:
+        routine = planned.results[0][0].routine
+        if routine.name not in ROUTINES:
+            return super()._call_library(planned)
+
+        def tensor(node: Node, region: int, offset: int) -> Tensor:
+            return tensor_at(self._blocks[region].part(offset), node.shape, node.dtype)
+
+        arguments = [tensor(*each) for each in planned.arguments]
+        results = ROUTINES[routine.name](*arguments, *routine.options)
+        for each in planned.results:
+            tensor(*each).copy_(results[each[0].routine.result])
 
     def _upload_image(self) -> None:
         through, capturing = None, is_capturing(self._memory.device)
@@ -196,6 +220,8 @@ class TritonLauncher(AddressLauncher):
                 "A graph cannot capture a step whose schedule is a Python function. Use one of "
                 "symopt's schedules, or a tensor as the learning rate."
             )
+        if self._plan.calls:
+            raise DeviceError("A graph cannot capture a step that calls eigh, qr or sort_by.")
         if not self._spare:
             raise DeviceError(
                 f"Take an ordinary step before capturing one, and after {_CAPTURES_IN_A_ROW} "

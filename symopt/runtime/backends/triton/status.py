@@ -40,6 +40,9 @@ class Status:
         value.copy_(torch.where(is_outside, torch.where(least < 0, least, most), value))
         self._refusal.masked_fill_(is_outside, refusal)
 
+    def stops_kernels(self) -> bool:
+        return bool(self.words[: REFUSAL + 1].any())
+
     def poll(self) -> None:
         """Raise a refusal that has reached the host by now, and ask for the next."""
         if self._raisers:

@@ -1,0 +1,1 @@
+"""What vendors' compilers make of the OpenCL GPU schedule. It needs no GPU, and times nothing."""
