@@ -24,6 +24,11 @@ from symopt.symbolic.equations import Equations
 from symopt.symbolic.notation import symbol
 
 _MOST_CHECK_STEPS = 1000
+_LAUNCHER = {
+    "launcher.h": "symopt_launcher.h",
+    "launcher.c": "symopt_launcher.inc",
+    "sort.c": "symopt_sort.inc",
+}
 _MOST_SLOTS = 250
 
 
@@ -78,12 +83,9 @@ def _library(is_host: bool) -> dict[str, str]:
     texts = {file.name: file.read_text("utf-8") for file in files if file.name != other}
     for name in ("symopt.h", "Makefile"):
         texts[name] = re.sub(r"(SYMOPT_HOST (:= )?)0", rf"\g<1>{int(is_host)}", texts[name])
-    for ours, theirs in (
-        ("symopt_launcher.h", "launcher.h"),
-        ("symopt_launcher.inc", "launcher.c"),
-    ):
+    for theirs, ours in _LAUNCHER.items():
         text = (package / "runtime/backends/host" / theirs).read_text("utf-8")
-        texts[ours] = text.replace('"launcher.h"', '"symopt_launcher.h"')
+        texts[ours] = re.sub(r'#include "(.*)"', lambda m: f'#include "{_LAUNCHER[m[1]]}"', text)
     return dict(sorted(texts.items()))
 
 

@@ -59,11 +59,11 @@ class AddressLauncher(Launcher):
         return max(cost.bytes_moved, cost.flops // _FLOPS_PER_BYTE)
 
     def _feed(self, addresses: bytes, others: Mapping[int, Any]) -> object:
+        """`addresses` may go on past the inputs, with those of their further parts."""
         blocks = None
-        further = self._plan.fed_regions - len(self._present)
-        if others or further:
+        if others or self._plan.fed_regions > len(self._present):
             blocks, fed = self._place(others), array("q", addresses)
-            fed.extend([0] * further)
+            fed.extend([0] * (self._plan.fed_regions - len(fed)))
             for region, at in zip(blocks, self._memory.addresses(blocks.values()), strict=True):
                 fed[region] = at
             addresses = fed.tobytes()

@@ -3,6 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define PyBUF_ND 0x08 /* which only a C-contiguous array grants */
 #define PyBUF_STRIDES 0x18
 
 typedef struct {
@@ -23,6 +24,8 @@ typedef struct {
   void (*PyBuffer_Release)(Py_buffer *);
   void (*Py_DecRef)(void *);
   void (*PyErr_Clear)(void);
+  void *(*PyTuple_GetItem)(void *, ptrdiff_t);
+  long long (*PyLong_AsLongLong)(void *);
   void *dtype_name;
 } python;
 
@@ -71,4 +74,87 @@ int symopt_read_addresses(const job *job, void *list) {
   }
   if (!same) py->PyErr_Clear();
   return same;
+}
+
+typedef struct {
+  int64_t indices, index_bytes, count, rows, keys;
+} index_list;
+
+typedef struct {
+  int64_t position, dtype, row_bytes, row_rank; /* with no dtype, it takes no sparse rows */
+  const int64_t *row_shape;
+} rows_layout;
+
+typedef struct {
+  const python *py;
+  void *indices_name, *values_name;
+  int64_t none, sparse_rows, rows_at, ndarray, int32, int64; /* the identities of objects */
+  const rows_layout *layouts;
+  const int64_t *capacities;
+  index_list *lists;
+  int64_t *addresses, *starts, *sizes; /* of the values: by position, and then by list */
+} rows_job;
+
+/* Whether the field is a contiguous array of either dtype. If so, `view` must be released. */
+static int view_field(const rows_job *job, void *rows, void *name, int64_t dtype, int64_t or_dtype,
+                      Py_buffer *view) {
+  const python *py = job->py;
+  void *field = py->PyObject_GetAttr(rows, name), *found = 0;
+  if (field && is(py, py->PyObject_Type(field), job->ndarray))
+    found = py->PyObject_GetAttr(field, py->dtype_name);
+  const int is_plain = ((intptr_t)found == dtype || (intptr_t)found == or_dtype) &&
+                       !py->PyObject_GetBuffer(field, view, PyBUF_ND);
+  py->Py_DecRef(found);
+  py->Py_DecRef(field);
+  return is_plain;
+}
+
+/* Returns the address of the values, or 0 unless both arrays can be used as they are. */
+static int64_t read_arrays(const rows_job *job, void *rows, const rows_layout *layout,
+                           index_list *list) {
+  Py_buffer indices, values;
+  int same = 0;
+  if (!view_field(job, rows, job->indices_name, job->int64, job->int32, &indices)) return 0;
+  if (view_field(job, rows, job->values_name, layout->dtype, layout->dtype, &values)) {
+    same = values.ndim == indices.ndim + layout->row_rank;
+    for (int axis = 0; same && axis < values.ndim; ++axis)
+      same = values.shape[axis] ==
+             (axis < indices.ndim ? indices.shape[axis] : layout->row_shape[axis - indices.ndim]);
+    job->py->PyBuffer_Release(&values);
+  }
+  list->indices = (intptr_t)indices.buf;
+  list->index_bytes = indices.itemsize;
+  list->count = indices.len / indices.itemsize;
+  job->py->PyBuffer_Release(&indices);
+  return same ? (intptr_t)values.buf : 0;
+}
+
+static int64_t read_rows_at(const python *py, void *rows, index_list *list) {
+  list->indices = py->PyLong_AsLongLong(py->PyTuple_GetItem(rows, 0));
+  list->index_bytes = 8;
+  list->count = py->PyLong_AsLongLong(py->PyTuple_GetItem(rows, 2));
+  return py->PyLong_AsLongLong(py->PyTuple_GetItem(rows, 1));
+}
+
+/* Reads the objects from number `k` on. Returns the number of the first that it cannot take. */
+int symopt_read_rows(const rows_job *job, void *objects, int64_t k) {
+  const python *py = job->py;
+  for (const int64_t count = py->PyList_Size(objects); k < count; ++k) {
+    void *rows = py->PyList_GetItem(objects, k), *type = py->PyObject_Type(rows);
+    const rows_layout *layout = job->layouts + k;
+    index_list *list = job->lists + k;
+    int64_t values = list->count = job->starts[k] = job->sizes[k] = 0;
+    if (layout->dtype && (intptr_t)type == job->sparse_rows)
+      values = read_arrays(job, rows, layout, list);
+    else if (layout->dtype && (intptr_t)type == job->rows_at) values = read_rows_at(py, rows, list);
+    py->Py_DecRef(type);
+    job->addresses[layout->position] = values;
+    if ((!values && (intptr_t)rows != job->none) || list->count > job->capacities[k]) {
+      py->PyErr_Clear();
+      break;
+    }
+    job->starts[k] = values;
+    job->sizes[k] = list->count * layout->row_bytes;
+  }
+  return (int)k;
 }

@@ -2,24 +2,29 @@
 
 import ctypes
 import functools
+import math
 import sys
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from importlib.resources import files
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from symopt.errors import DeviceError
+from symopt.graph.node import INT32, INT64, DType, Node, Shape
+from symopt.graph.sparse import SparseRows
+from symopt.graph.tensor import Array
 from symopt.runtime.compiler import system_compiler
 
 _PYTHON_FUNCTIONS = (
     *("PyList_Size", "PyList_GetItem", "PyObject_Type", "PyObject_GetAttr"),
     *("PyObject_GetBuffer", "PyBuffer_Release", "Py_DecRef", "PyErr_Clear"),
+    *("PyTuple_GetItem", "PyLong_AsLongLong"),
 )
-_DTYPE = sys.intern("dtype")
+_DTYPE, _INDICES, _VALUES = map(sys.intern, ("dtype", "indices", "values"))
 _layout_of = attrgetter("dtype", "flags.writeable", "shape", "strides")
 
 
@@ -28,6 +33,26 @@ def address_of(values: Any) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(values))  # a third of the time
     except (TypeError, ValueError):  # it is empty, read-only, strided or bfloat16
         return int(values.ctypes.data)
+
+
+def array_at(address: int, shape: Shape, dtype: DType) -> Array:
+    memory: Any = (ctypes.c_uint8 * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.ndarray(shape, dtype, memory)
+
+
+class RowsAt(NamedTuple):
+    """`SparseRows` in host memory that the caller has checked, but for the range of the indices.
+
+    Both are contiguous: the indices are int64, and the values have the input's dtype.
+    """
+
+    indices: int
+    values: int
+    length: int
+
+    def arrays(self, node: Node) -> SparseRows:
+        values = array_at(self.values, (self.length, *node.shape[1:]), node.tensor.storage)
+        return SparseRows(array_at(self.indices, (self.length,), INT64), values)
 
 
 class ArrayLayouts:
@@ -78,20 +103,55 @@ class ArrayLayouts:
                 self._packed.extend([id(kind), id(dtype), not writeable, len(shape), *axes])
             else:
                 self._packed.extend([id(kind), 0])
-        function, python = built
+        library, python = built
+        function = _holding_the_gil(library, "symopt_read_addresses")
         pointers = [each.buffer_info()[0] for each in (python, self._packed, self._addresses)]
         self._job = array("q", [pointers[0], len(self._types), *pointers[1:]])
         return functools.partial(function, ctypes.c_void_p(self._job.buffer_info()[0]))
 
 
+class RowsReader:
+    """Reads a list with `SparseRows`, `RowsAt` or None for each of `nodes`. It needs a compiler.
+
+    `read(objects, first)` starts a row of `lists` with where the indices are, their item size and
+    their count. It puts where the values are in `starts` and, by position, in `addresses`. It
+    returns the number of the first object that needs more checks, a copy or more capacity.
+    """
+
+    def __init__(
+        self, nodes: list[Node], positions: list[int], lists: Array, addresses: "array[int]"
+    ) -> None:
+        if (built := _built_reader()) is None:
+            raise DeviceError("The C compiler cannot build the reader of sparse rows.")
+        library, python = built
+        self.capacities, self.starts, self.sizes = np.zeros((3, len(nodes)), INT64)
+        self._shapes = [np.array(n.shape[1:] if n.tensor.duplicates else (), INT64) for n in nodes]
+        self._layouts = array("q")
+        for node, position, shape in zip(nodes, positions, self._shapes, strict=True):
+            dtype = node.tensor.storage
+            row = (dtype.itemsize * math.prod(shape), len(shape), address_of(shape))
+            self._layouts.extend([position, id(dtype) if node.tensor.duplicates else 0, *row])
+        known = (_INDICES, _VALUES, None, SparseRows, RowsAt, np.ndarray, INT32, INT64)
+        tables = (self._layouts, self.capacities, lists, addresses, self.starts, self.sizes)
+        self._job = array("q", [address_of(python), *map(id, known), *map(address_of, tables)])
+        function = _holding_the_gil(library, "symopt_read_rows", ctypes.c_int64)
+        self.read: Callable[[list[Any], int], int] = functools.partial(
+            function, ctypes.c_void_p(address_of(self._job))
+        )
+
+
+def _holding_the_gil(library: ctypes.CDLL, name: str, *further: Any) -> Any:
+    kind = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object, *further)
+    return kind((name, library))
+
+
 @functools.cache
-def _built_reader() -> tuple[Any, "array[int]"] | None:
-    """The C function and the table that it needs. None where there is no compiler."""
+def _built_reader() -> tuple[ctypes.CDLL, "array[int]"] | None:
+    """The C functions and the table that they need. None where there is no compiler."""
     try:
         library = system_compiler().load((files("symopt.runtime") / "addresses.c").read_text())
     except DeviceError:
         return None
     functions = (ctypes.cast(ctypes.pythonapi[n], ctypes.c_void_p) for n in _PYTHON_FUNCTIONS)
     python = array("q", [*(each.value or 0 for each in functions), id(_DTYPE)])
-    holding_the_gil = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)
-    return holding_the_gil(("symopt_read_addresses", library)), python
+    return library, python

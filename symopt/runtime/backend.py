@@ -1,7 +1,7 @@
 """What a back end provides: a device with memory, which builds steps that can be run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,9 +10,11 @@ from symopt.graph.step import Step
 from symopt.graph.tensor import Array
 from symopt.program import Program
 from symopt.runtime.memory import Memory
+from symopt.runtime.overlap import Spans
 from symopt.runtime.store import Store
 
 Timings = dict[str, list[float]]  # by kernel, the seconds of each launch
+Check = Callable[[int, Any], Any]  # from a position and what was fed there, to the checked input
 
 
 class Runner(ABC):
@@ -33,6 +35,12 @@ class Runner(ABC):
         `others`. Unless it `takes_addresses`, all are among `others`. It may return before the
         device is done; whatever the device does next comes after the step.
         """
+
+    def check_and_run(
+        self, addresses: bytes, others: Mapping[int, Any], check: Check, written: Spans
+    ) -> list[Any]:
+        """`run`, with `others` as they were fed. A back end may do the work of `check` faster."""
+        return self.run(addresses, others and {k: check(k, value) for k, value in others.items()})
 
     @abstractmethod
     def relocate(self) -> None:

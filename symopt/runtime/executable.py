@@ -1,6 +1,5 @@
 """A compiled step: it checks what it is fed, and has the device run it."""
 
-import ctypes
 import math
 import struct
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ from symopt.graph.node import Node
 from symopt.graph.settings import Setting
 from symopt.graph.step import Step
 from symopt.program import Program
-from symopt.runtime.addresses import ArrayLayouts
+from symopt.runtime.addresses import ArrayLayouts, RowsAt, array_at
 from symopt.runtime.backend import Runner
 from symopt.runtime.feeds import check_indices, checked_feed, in_order, indices_fit, is_device_array
 from symopt.runtime.overlap import Spans
@@ -88,8 +87,8 @@ class Executable:
                     self._checked(position, values[position])
             if addresses not in self._apart:
                 self._refuse_overlap(addresses)
-            others = self._others and {k: self._checked(k, values[k]) for k in self._others}
-            return self._runner.run(addresses, others or {})
+            others = {k: values[k] for k in self._others} if self._others else {}
+            return self._runner.check_and_run(addresses, others, self._checked, self._written)
 
     def run_at(self, addresses: list[int] | bytes, others: Mapping[int, Any]) -> list[Any]:
         """`run` for a caller that has checked its own arrays, and keeps them alive.
@@ -110,9 +109,7 @@ class Executable:
             self._check_ready()
             if packed not in self._apart:
                 self._refuse_overlap(packed)
-            if others:
-                others = {k: self._checked(k, value) for k, value in others.items()}
-            return self._runner.run(packed, others)
+            return self._runner.check_and_run(packed, others, self._checked, self._written)
 
     def profile(self, feeds: Mapping[Any, Any] | None = None, *, steps: int = 5) -> Profile:
         """Take `steps` real steps, and give each kernel's time and share of measured bandwidth."""
@@ -162,6 +159,7 @@ class Executable:
 
     def _checked(self, position: int, value: Any) -> Any:
         node = self.step.inputs[position]
+        value = value.arrays(node) if isinstance(value, RowsAt) else value
         checked = checked_feed(node, value, self._batch_size)
         if checked is not None and node in self.step.index_limits:
             limit, counted = self.step.index_limits[node]
@@ -216,12 +214,11 @@ class Executable:
         self._apart.add(addresses)
 
     def _arrays_at(self, addresses: bytes) -> list[Any]:
-        def array(node: Node, address: int, shape: tuple[int, ...], size: int) -> Any:
-            memory: Any = (ctypes.c_uint8 * size).from_address(address)
-            return np.ndarray(shape, node.tensor.storage, memory) if address else None
+        def array(node: Node, address: int, shape: tuple[int, ...]) -> Any:
+            return array_at(address, shape, node.tensor.storage) if address else None
 
         starts = memoryview(addresses).cast("q")
-        return list(map(array, self.step.inputs, starts, self._shapes, self._sizes.tolist()))
+        return list(map(array, self.step.inputs, starts, self._shapes))
 
 
 def _traits(values: list[Any]) -> list[object]:

@@ -14,6 +14,7 @@ from symopt.graph.sparse import SparseRows
 from symopt.graph.step import Step, select_step
 from symopt.graph.tensor import Array
 from symopt.runtime.backend import Device
+from symopt.runtime.overlap import Spans
 from symopt.runtime.process import cache_folder
 from symopt.runtime.store import Store
 
@@ -47,7 +48,8 @@ def self_check(device: Device) -> str | None:
     expected, _ = evaluate(step, before.__getitem__, feeds)
     runner = device.build(step, store)
     runner.relocate()
-    runner.run(bytes(8 * len(feeds)), dict(enumerate(map(feeds.get, step.inputs))))
+    others = dict(enumerate(map(feeds.get, step.inputs)))
+    runner.check_and_run(bytes(8 * len(feeds)), others, lambda _, value: value, Spans({}))
     for node, right in expected.items():
         start, wanted, got = (a.astype(float) for a in (before[node], right, store.read(node)))
         error = np.abs(got - wanted).max() / np.abs(wanted - start).max()

@@ -4,11 +4,9 @@
 #include <string.h>
 
 #include "symopt_internal.h"
+#include "symopt_launcher.inc"
 
 enum { UNMADE, FROM_HOST, FROM_BUFFER, SKIPPED };
-
-#define KEY_HEADER 2
-#define DIGIT_BITS 11
 
 symopt_feed symopt_from_host(const void *data, size_t bytes) {
   return (symopt_feed){.source = FROM_HOST, .data = data, .bytes = bytes};
@@ -27,12 +25,6 @@ symopt_feed symopt_sparse_rows(const int64_t *indices, size_t rows, symopt_feed 
 }
 
 symopt_feed symopt_skip(void) { return (symopt_feed){.source = SKIPPED}; }
-
-static int bit_length(uint64_t number) {
-  int bits = 0;
-  for (; number; number >>= 1) ++bits;
-  return bits;
-}
 
 typedef struct {
   const int64_t *at;
@@ -105,39 +97,16 @@ static void *append(symopt *step, int region, size_t bytes) {
   return step->image + start;
 }
 
-/* A count, a shift, then (row << shift | position), ascending: a stable radix sort of the rows. */
-static void sort_keys(uint64_t *keys, uint64_t *spare, const int64_t *indices, size_t count,
-                      int64_t table_rows) {
-  const int shift = bit_length(count), bits = bit_length((uint64_t)table_rows);
-  const int passes = (bits + DIGIT_BITS - 1) / DIGIT_BITS;
-  uint64_t *from = passes % 2 ? spare : keys + KEY_HEADER;
-  uint64_t *to = passes % 2 ? keys + KEY_HEADER : spare;
-  keys[0] = count;
-  keys[1] = (uint64_t)shift;
-  for (size_t k = 0; k < count; ++k) from[k] = (uint64_t)indices[k] << shift | k;
-  for (int pass = 0; count && pass < passes; ++pass) {
-    const int width = (bits + passes - 1) / passes, low = shift + pass * width;
-    const size_t mask = ((size_t)1 << width) - 1;
-    size_t starts[(1 << DIGIT_BITS) + 1];
-    memset(starts, 0, (mask + 2) * sizeof *starts);
-    for (size_t k = 0; k < count; ++k) ++starts[(from[k] >> low & mask) + 1];
-    for (size_t digit = 0; digit < mask; ++digit) starts[digit + 1] += starts[digit];
-    for (size_t k = 0; k < count; ++k) to[starts[from[k] >> low & mask]++] = from[k];
-    uint64_t *sorted = to;
-    to = from;
-    from = sorted;
-  }
-}
-
 static symopt_status place_feed(symopt *step, int position, const symopt_feed *feed) {
   const symopt_entry *entry = step->program->inputs + position;
   symopt_block block = {step->tables, 0, 0, NULL}; /* for an input of which nothing is read */
   VALUE(step, entry->value_at)->i64 = feed->source != SKIPPED;
   if (entry->keys != NONE) {
     const index_list indices = indices_of(entry, feed);
-    uint64_t *keys = append(step, entry->keys, (KEY_HEADER + indices.count) * sizeof *keys);
-    uint64_t *spare = (uint64_t *)(step->image + step->used);
-    sort_keys(keys, spare, indices.at, indices.count, entry->limit);
+    uint64_t *keys = append(step, entry->keys, (KEYS_HEADER + indices.count) * sizeof *keys);
+    const symopt_index_list list = {indices.at, 8, (int64_t)indices.count, entry->limit, keys};
+    symopt_plan plan = {.index_list_count = 1, .index_lists = &list};
+    symopt_sort_indices(&plan, 1); /* which finds no fault, since `check_feed` found none */
   }
   if (feed->source == FROM_BUFFER && feed->bytes) {
     TRY(symopt_borrow(step, entry, feed->buffer, feed->offset, feed->bytes, &block));
@@ -161,7 +130,7 @@ symopt_status symopt_place_feeds(symopt *step, const symopt_feed *feeds) {
     if (feeds[k].source == FROM_HOST && symopt_goes_with_image(step, entry, feeds + k))
       bytes += PADDED(feeds[k].bytes);
     if (entry->keys != NONE) {
-      const size_t keys = (KEY_HEADER + indices_of(entry, feeds + k).count) * sizeof(uint64_t);
+      const size_t keys = (KEYS_HEADER + indices_of(entry, feeds + k).count) * sizeof(uint64_t);
       bytes += PADDED(keys);
       most_keys = keys > most_keys ? keys : most_keys;
     }

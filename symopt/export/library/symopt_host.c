@@ -90,10 +90,10 @@ symopt_status symopt_link(symopt *step) {
 
 symopt_status symopt_start_kernels(symopt *step) {
   const symopt_program *program = step->program;
-  const symopt_plan plan = {.image = step->tables,
-                            .launches = program->launches,
-                            .flushes_subnormals = step->flushes_subnormals,
-                            .most_threads = INT_MAX};
+  symopt_plan plan = {.image = step->tables,
+                      .launches = program->launches,
+                      .flushes_subnormals = step->flushes_subnormals,
+                      .most_threads = INT_MAX};
   uint64_t bytes = step->device->variable_bytes + step->batched_bytes;
   for (int k = 0; k < program->input_count; ++k)
     bytes += step->blocks[program->inputs[k].region].bytes;

@@ -12,18 +12,20 @@ from symopt.codegen.passes.hoisting import HostBatch
 from symopt.codegen.plan import WORD
 from symopt.codegen.printers.arithmetic import MOD, batch_function, needs_python
 from symopt.codegen.target import Target, as_target
-from symopt.errors import DeviceError
+from symopt.errors import DeviceError, InputError
 from symopt.graph.node import FLOAT64, INT64, Node
 from symopt.graph.step import Step
 from symopt.graph.tensor import Array
 from symopt.program import Program
 from symopt.runtime.address_launcher import AddressLauncher
 from symopt.runtime.addresses import address_of
-from symopt.runtime.backend import Device, Runner
+from symopt.runtime.backend import Check, Device, Runner
+from symopt.runtime.backends.host.index_lists import IndexLists
 from symopt.runtime.backends.host.library import HEADER, Copies, PlanInC, launcher_library
 from symopt.runtime.compiler import INSTALL_COMPILER, system_compiler
 from symopt.runtime.launcher import Call
-from symopt.runtime.memory import HostMemory
+from symopt.runtime.memory import Block, HostMemory
+from symopt.runtime.overlap import Spans
 from symopt.runtime.store import Store
 
 _MOST_WORK_ALONE = 512 << 10  # below this, other threads cost more than they save
@@ -50,7 +52,10 @@ class HostDevice(Device):
         return self.thread_limit or int(self.library.default_threads(self.library.most_threads))
 
     def build(self, step: Step, store: Store) -> Runner:
-        return HostLauncher(self, Program(step, self.target), store)
+        program = Program(step, self.target)
+        places = (place for kernel in program.kernels for place in kernel.bindings[0].places)
+        has_keys = any(place.kind == "keys" for place in places)
+        return (SortingLauncher if has_keys else HostLauncher)(self, program, store)
 
 
 class HostLauncher(AddressLauncher):
@@ -87,7 +92,10 @@ class HostLauncher(AddressLauncher):
             threads = 1 if self._work <= _MOST_WORK_ALONE else self._threads()
             if not self._library.take_step(self._pointer, threads):
                 return
-        super()._step()  # after a refusal, Python meets the same value and raises
+        self._step_in_python()  # after a refusal, Python meets the same value and raises
+
+    def _step_in_python(self) -> None:
+        super()._step()
 
     def _calls(self, first: int, last: int) -> list[Call]:
         threads = 1 if self._work <= _MOST_WORK_ALONE else self._threads()
@@ -153,6 +161,48 @@ class HostLauncher(AddressLauncher):
         in_c.variables = self._copy_list("variables", pairs(self._plan.variables))
         in_c.assigned = self._copy_list("assigned", [(b, a) for a, b in pairs(self._plan.assigned)])
         self._numbers, self._counts = store.scalars[FLOAT64], store.scalars[INT64]
+
+
+class _IndexOutsideError(InputError):
+    """The sort does not say which one."""
+
+
+class SortingLauncher(HostLauncher):
+    """For a step on listed rows. C checks and sorts the indices of all inputs together."""
+
+    def __init__(self, device: HostDevice, program: Program, store: Store) -> None:
+        super().__init__(device, program, store)
+        self._lists = IndexLists(program.step, self._plan)
+        self._keys_regions = set(self._plan.keys.values())
+        self._in_c.index_list_count = len(self._lists.table)
+        self._in_c.index_lists = address_of(self._lists.table)
+
+    def check_and_run(
+        self, addresses: bytes, others: Mapping[int, Any], check: Check, written: Spans
+    ) -> list[Any]:
+        try:
+            return self.run(*self._lists.take(addresses, others, check, written))
+        except _IndexOutsideError as error:
+            fault = error.with_traceback(None)
+        finally:
+            self._lists.release()
+        for position, value in others.items():
+            check(position, value)
+        raise fault
+
+    def _place(self, others: Mapping[int, Any]) -> dict[int, Block]:
+        blocks = super()._place(others) if others or self._plan.factors else {}
+        return {region: blocks[region] for region in blocks.keys() - self._keys_regions}
+
+    def _step(self) -> None:
+        self._work = self._dense_work + self._lists.count * self._row_work
+        super()._step()
+
+    def _step_in_python(self) -> None:
+        threads = 1 if self._work <= _MOST_WORK_ALONE else self._threads()
+        if self._library.sort_indices(self._pointer, threads):
+            raise _IndexOutsideError("The indices changed while the step read them.")
+        super()._step_in_python()
 
 
 def _arithmetic_source(program: Program) -> str | None:

@@ -1,5 +1,6 @@
 /* Runs the kernels of a step on OpenMP's threads, or on the caller's if built without OpenMP. */
 #include "launcher.h"
+#include "sort.c"
 
 #include <string.h>
 
@@ -9,6 +10,7 @@
 
 #ifdef _OPENMP
 int omp_get_max_threads(void);
+int omp_get_num_threads(void);
 int omp_get_thread_num(void);
 #endif
 
@@ -71,14 +73,26 @@ static void share_chunks(const symopt_plan *plan, const symopt_launch *launch, i
     run_chunks(plan, launch, first, first + run < launch->chunks ? first + run : launch->chunks);
 }
 
-static void launch_in_parallel(const symopt_plan *plan, int first, int last, int threads) {
+/* The whole team calls it, though only the first `threads` work. Returns whether it may go on. */
+static int sort_in_parallel(symopt_plan *plan, int threads) {
+  if (threads > omp_get_num_threads()) threads = omp_get_num_threads();
+  for (int phase = 0, phases = 1; phase < phases; ++phase) {
+    phases = sort_phase(plan, phase, omp_get_thread_num(), threads);
+#pragma omp barrier
+    if (plan->has_bad_index) return 0; /* only phase 0 sets it, so all threads agree */
+  }
+  return 1;
+}
+
+static void launch_in_parallel(symopt_plan *plan, int sorts, int first, int last, int threads) {
   /* OpenMP ends the threads that a smaller team leaves out, and must then start them again. */
   const int pool = plan->shares_threads ? omp_get_max_threads() : 0;
   for (int k = first; k < last; ++k) *(int64_t *)(plan->image + plan->launches[k].tickets_at) = 0;
 #pragma omp parallel num_threads(threads > pool ? threads : pool)
   {
     const float_mode before = enter_kernels(plan);
-    for (int k = first; k < last; ++k) {
+    const int goes_on = !sorts || sort_in_parallel(plan, threads);
+    for (int k = first; goes_on && k < last; ++k) {
       if (k > first) {
 #pragma omp barrier
       }
@@ -89,20 +103,33 @@ static void launch_in_parallel(const symopt_plan *plan, int first, int last, int
 }
 #endif
 
-/* Runs launches [first, last). `threads` is 0 for the default; with 1, OpenMP is never called. */
-SYMOPT_LAUNCHER_API void symopt_launch_kernels(const symopt_plan *plan, int first, int last,
-                                               int threads) {
+/* If `sorts`, it first makes the keys, and does no more if it must set `plan->has_bad_index`. */
+static void sort_and_launch(symopt_plan *plan, int sorts, int first, int last, int threads) {
+  plan->has_bad_index = 0;
   if (!threads) threads = symopt_default_threads((int)plan->most_threads);
 #ifdef _OPENMP
   if (threads > 1) {
-    launch_in_parallel(plan, first, last, threads);
+    launch_in_parallel(plan, sorts, first, last, threads);
     return;
   }
 #endif
+  if (sorts) sort_phase(plan, 0, 0, 1);
   const float_mode before = enter_kernels(plan);
-  for (int k = first; k < last; ++k)
+  for (int k = first; !plan->has_bad_index && k < last; ++k)
     run_chunks(plan, plan->launches + k, 0, plan->launches[k].chunks);
   swap_float_mode(before);
+}
+
+/* Runs launches [first, last). `threads` is 0 for the default; with 1, OpenMP is never called. */
+SYMOPT_LAUNCHER_API void symopt_launch_kernels(symopt_plan *plan, int first, int last,
+                                               int threads) {
+  sort_and_launch(plan, 0, first, last, threads);
+}
+
+/* Makes the keys of `plan->index_lists`. Returns 1 if an index is outside its table. */
+SYMOPT_LAUNCHER_API int symopt_sort_indices(symopt_plan *plan, int threads) {
+  sort_and_launch(plan, 1, 0, 0, threads);
+  return (int)plan->has_bad_index;
 }
 
 static void copy(symopt_copies copies) {
@@ -143,11 +170,13 @@ static int calculate_all(symopt_plan *plan, int late) {
   return refused;
 }
 
-/* A whole step. Returns 0, or else 1 or 2 if `plan->refusal` came before or after the kernels. */
+/* A whole step. Returns 0, or else 1 or 2 if it was refused before or after the kernels: see
+   `plan->has_bad_index` and `plan->refusal`. */
 SYMOPT_LAUNCHER_API int symopt_take_step(symopt_plan *plan, int threads) {
   copy(plan->variables);
   if (calculate_all(plan, 0)) return 1;
-  symopt_launch_kernels(plan, 0, (int)plan->launch_count, threads);
+  sort_and_launch(plan, plan->index_list_count > 0, 0, (int)plan->launch_count, threads);
+  if (plan->has_bad_index) return 1;
   copy(plan->readbacks);
   if (plan->readbacks.count && calculate_all(plan, 1)) return 2;
   copy(plan->assigned);

@@ -42,6 +42,15 @@ typedef struct {
   } const *each;
 } symopt_copies;
 
+/* The indices of one input, as int32 or int64, and where their keys go. Two words of header and
+   one for each index are the keys, and the sort needs as many again after them, or twice as
+   many on several threads. */
+typedef struct {
+  const void *indices;
+  int64_t index_bytes, count, rows;
+  uint64_t *keys;
+} symopt_index_list;
+
 typedef struct {
   char *image;
   int64_t launch_count, calculation_count;
@@ -52,6 +61,8 @@ typedef struct {
   int64_t most_threads; /* caps OpenMP's own count */
   int64_t shares_threads; /* with other code, whose team must keep its size */
   symopt_refusal refusal;
+  int64_t index_list_count, has_bad_index;
+  const symopt_index_list *index_lists;
 } symopt_plan;
 
 #endif

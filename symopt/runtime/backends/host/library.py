@@ -13,8 +13,11 @@ from symopt.errors import DeviceError
 from symopt.runtime.compiler import Compiler
 from symopt.runtime.process import core_quota, is_forked
 
-HEADER = (files("symopt.runtime.backends.host") / "launcher.h").read_text()
-_SOURCE = (files("symopt.runtime.backends.host") / "launcher.c").read_text()
+HEADER, _LAUNCHER, _SORT = (
+    (files("symopt.runtime.backends.host") / name).read_text()
+    for name in ("launcher.h", "launcher.c", "sort.c")
+)
+_SOURCE = _LAUNCHER.replace('#include "launcher.h"', HEADER).replace('#include "sort.c"', _SORT)
 _ANY_NUMBER = 1 << 20
 
 
@@ -40,6 +43,9 @@ class PlanInC(Structure):
         most_threads=c_int64,
         shares_threads=c_int64,
         refusal=c_int64 * 3,
+        index_list_count=c_int64,
+        has_bad_index=c_int64,
+        index_lists=c_void_p,
     )
 
 
@@ -50,11 +56,12 @@ class LauncherLibrary:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
         self.most_threads = core_quota() or _ANY_NUMBER
-        library = _build(compiler, _SOURCE.replace('#include "launcher.h"', HEADER))
+        library = _build(compiler, _SOURCE)
         self.take_step, self.launch_kernels = (
             library.symopt_take_step,
             library.symopt_launch_kernels,
         )
+        self.sort_indices = library.symopt_sort_indices
         self.default_threads = library.symopt_default_threads
         self.launch_kernels.restype, self.default_threads.argtypes = None, [c_int]
 
