@@ -357,8 +357,8 @@ def test_a_table_whose_gradient_alternates_is_bound_twice_at_most():
 
 
 def test_an_old_torch_is_refused_at_import(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.4.1+cpu")
-    with pytest.raises(ImportError, match=r"needs torch 2\.5 or newer, but 2\.4\.1"):
+    monkeypatch.setattr(torch, "__version__", "2.5.1+cpu")
+    with pytest.raises(ImportError, match=r"needs torch 2\.6 or newer, but 2\.5\.1"):
         importlib.reload(symopt.torch.version)
 
 
