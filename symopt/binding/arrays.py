@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from symopt.binding.layout import memory_order
+from symopt.binding.names import Names
 from symopt.binding.options import Options
 from symopt.binding.specs import GradientForm, WeightSpec
 from symopt.errors import InputError, near_matches
@@ -13,23 +14,27 @@ from symopt.graph.coding import BFLOAT16, FLOAT16
 from symopt.graph.node import FLOAT32, FLOAT64, DType
 from symopt.graph.outer import Outer
 from symopt.graph.sparse import SparseRows
+from symopt.nesting import descendants, is_container
 from symopt.runtime.feeds import is_device_array
 
 FLOATS = (FLOAT32, FLOAT64, BFLOAT16, FLOAT16)
 
 
 def named_arrays(params: Any) -> dict[str, Any]:
-    """A dict's arrays are named by their keys, and a list's by their positions."""
+    """By their paths: a dict's arrays are named by their keys, and a list's by their positions."""
     if not isinstance(params, Mapping | Sequence) or isinstance(params, str):
         raise InputError(
             f"bind takes a list or a dict of arrays, such as [w] or {{'w': w}}, not "
             f"{type(params).__name__}. For a torch model, use symopt.torch."
         )
     named: dict[str, Any] = {}
-    for key, array in params.items() if isinstance(params, Mapping) else enumerate(params):
-        name = str(key)
-        if name in named:
+    taken = set()
+    for name, array in descendants(params):
+        if name in taken:
             raise InputError(f"Two weights are named {name!r}.")
+        taken.add(name)
+        if name and is_container(array):
+            continue
         if not (isinstance(array, np.ndarray) or is_device_array(array)) or np.ma.isMA(array):
             advice = " Use symopt.torch." if type(array).__module__.startswith("torch") else ""
             raise InputError(
@@ -54,6 +59,8 @@ def spec_of(name: str, array: Any, form: GradientForm | None) -> WeightSpec:
 
 def one_for_each(names: list[str], given: Any, what: str = "gradients") -> list[Any]:
     """A value for each name, from a list of all of them or a dict of some."""
+    if isinstance(names, Names) and len(names.lengths) > 1:
+        return names.gathered(given, what)
     if isinstance(given, Mapping):
         if list(given) == names:
             return list(given.values())

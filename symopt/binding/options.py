@@ -6,6 +6,7 @@ from typing import Any
 
 from symopt.codegen.target import Target
 from symopt.graph.graph import Graph
+from symopt.nesting import leaves
 from symopt.runtime.devices import NEAR_HOST_ARRAYS
 from symopt.runtime.runtime import Runtime
 
@@ -24,9 +25,7 @@ class Options:
         device: Any, threads: int | None, target: Any, report: str | Iterable[str], *modes: Any
     ) -> "Options":
         names = (report,) if isinstance(report, str) else tuple(report)
-        by_name: list[Any] = [
-            {str(k): v for k, v in m.items()} if isinstance(m, Mapping) else m for m in modes
-        ]
+        by_name: list[Any] = [dict(leaves(m)) if isinstance(m, Mapping) else m for m in modes]
         options = Options(device, threads, target, names, *by_name)
         for name in (*options.named_tables(), "a table"):
             duplicates: Any

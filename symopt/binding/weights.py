@@ -4,12 +4,12 @@ import copy
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from operator import is_
 from typing import Any
 
 import numpy as np
 
 from symopt.binding.arrays import named_arrays, spec_of
+from symopt.binding.names import Names
 from symopt.binding.options import Options
 from symopt.binding.specs import GradientForm, WeightSpec
 from symopt.binding.state import DRAWS, FirstDraws, Resident, adopt_state, keep_originals
@@ -34,19 +34,16 @@ class _Contents:
     """What the bound list or dict held when it was last looked at."""
 
     def __init__(self, params: Any, arrays: dict[str, Any]) -> None:
-        self.arrays, self.names = arrays, list(arrays)
-        self._keys = list(params) if isinstance(params, Mapping) else None
+        self.arrays, self.names = arrays, Names(params)
         self._on_host = [array for array in arrays.values() if isinstance(array, np.ndarray)]
         self._layouts = ArrayLayouts(self._on_host)
         # NumPy refuses to resize, and so to move, an array to which there is a weak reference.
         owners = (each for array in self._on_host for each in (array, array.base))
         self._pins = [weakref.ref(each) for each in owners if isinstance(each, np.ndarray)]
 
-    def matches(self, params: Any) -> bool:
-        keys = self._keys
+    def are_current(self) -> bool:
         return (
-            (len(params) == len(self.names) if keys is None else list(params) == keys)
-            and all(map(is_, params if keys is None else params.values(), self.arrays.values()))
+            self.names.are_current()
             and self._layouts.addresses(self._on_host) == self._layouts.first_addresses
         )
 
@@ -54,7 +51,7 @@ class _Contents:
         """For each of `arrays` that is no new weight, the name that it or its forerunner had."""
         by_identity = {id(array): name for name, array in self.arrays.items()}
         same = {name: by_identity[id(a)] for name, a in arrays.items() if id(a) in by_identity}
-        if self._keys is not None:  # a key that stays goes on naming the same weight
+        if not self.names.has_positions:  # a key that stays goes on naming the same weight
             renamed = {name: old for name, old in same.items() if old not in arrays}
             return {name: name for name in arrays if name in self.arrays} | renamed
         new, gone = arrays.keys() - same.keys(), self.arrays.keys() - set(same.values())
@@ -90,7 +87,7 @@ class BoundWeights:
 
     def refresh(self) -> None:
         """Catch up with the optimizer's settings, and with what the list or dict now holds."""
-        if not self._contents.matches(self.params):
+        if not self._contents.are_current():
             self._take_arrays()
         if not self.step.is_current():
             self.rebuild(self.step.specs, self.step.parts)

@@ -6,14 +6,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from symopt.errors import SettingError, near_matches
 from symopt.graph.node import Node
 from symopt.graph.settings import Setting
+from symopt.nesting import leaves
 from symopt.optimizers.component import Component, Composite
 from symopt.optimizers.declarations import NON_NEGATIVE, Declaration, Hyper, Option, tensor_name
 from symopt.optimizers.stages import Constraint, Regularizer, Transform
 
 Weights = Node | str | int | Iterable[Node | str | int]
+
+
+def _is_false(value: object) -> bool:
+    return isinstance(value, bool | np.bool_) and not value
 
 
 def _one(kind: type[Transform], label: str, value: object) -> Transform | None:
@@ -127,6 +134,8 @@ class Group:
     def __init__(self, groups: Groups, weights: Weights) -> None:
         single = isinstance(weights, Node | str) or not isinstance(weights, Iterable)
         given: Any = [weights] if single else weights
+        if isinstance(weights, Mapping) and not any(isinstance(key, Node) for key in weights):
+            given = [path for path, leaf in leaves(weights) if not _is_false(leaf)]
         names = [
             str(weight) if type(weight) is int else tensor_name("A weight to configure", weight)
             for weight in given
@@ -236,7 +245,8 @@ class Grouped(Component):
     def configure(self, weights: Weights, /, **values: Any) -> Group:
         """Give some weights values of their own. Later calls take precedence.
 
-        Each is a node, a name, or a position in the list that `so.bind` was given.
+        Each is a node, a name, or a position in the list that `so.bind` was given. A dict
+        that is nested as the bound one names its leaves, but for those that are False.
         `values` are the optimizer's hyperparameters and options, and `lr_mult`, `decay_mult`,
         `frozen`, `regularizer`, `constraint` and `transforms`. `optimizer` gives the weights
         another rule, and the other values are then that rule's.

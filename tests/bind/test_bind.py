@@ -111,7 +111,7 @@ def test_a_subset_steps_by_name_and_builds_nothing():
     ("params", "message"),
     [
         (np.zeros((2, 2)), "a list or a dict of arrays"),
-        ([[1.0]], "'0' is a list"),
+        ([[1.0]], "'0/0' is a float"),
         ({"w": np.zeros(2, int)}, "'w' has dtype int64"),
         ({"w": np.zeros(2, ">f4")}, "byte order"),
         ({"w": np.broadcast_to(0.0, 2)}, "'w' is read-only"),
