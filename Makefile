@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Compiling all of torch and jax to bytecode would take longer than installing them.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 
-.PHONY: demo test test-torch lint driver
+.PHONY: demo test test-torch gpu lint driver
 .NOTPARALLEL:
 
 demo: $(VENV)/has-demo driver
@@ -29,6 +29,12 @@ test-torch-%:
 	  accelerate hypothesis pytest pytest-xdist pytorch-optimizer
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
 	  build/torch-$*/bin/python -m pytest tests/torch_front $(PYTEST)
+
+# On a machine with a GPU. It installs nothing, and so needs no network: PYTHON must already have
+# symopt's test extra, with a build of torch for that GPU.
+gpu:
+	$(PYTHON) -m pytest tests/gpu --gpu $(PYTEST)
+	$(PYTHON) -m benchmarks --device triton
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--device",
         default="host",
-        help="host, cpu, gpu or part of a name that `symopt doctor` lists",
+        help="host, cpu, gpu, triton or part of a name that `symopt doctor` lists",
     )
     add("--threads", type=int, default=available_cores(), help="cores for every contender")
     add("--quick", action="store_true", help="small sizes, only to check that rows run")
@@ -79,7 +79,9 @@ def _run(options: argparse.Namespace, folder: Path) -> int:
     machine = runner.describe_machine(options.device, options.threads)
     machine["device"] = ", ".join([machine["device"], *limits])
     on_gpu = machine["kind"] == "gpu"
-    usual = [n for n, suite in SUITES.items() if (n == "gpu") == on_gpu and not suite.is_long]
+    usual = [n for n, suite in SUITES.items() if n not in ("gpu", "triton") and not suite.is_long]
+    if on_gpu:
+        usual = ["triton" if options.device == "triton" else "gpu"]
     chosen = [
         (suite, number, row)
         for suite in options.suites or usual

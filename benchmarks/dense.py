@@ -16,7 +16,7 @@ FRONTS: dict[str, Callable[[Recipe, Tensors], Step]] = {
     "execute": fronts.execute_step,
     "bind": fronts.bind_step,
     "exported C": exported_step,
-    "symopt.torch": lambda recipe, tensors: fronts.torch_optimizer(recipe, tensors.params).step,
+    "symopt.torch": fronts.torch_optimizer_step,
 }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import symopt as so
-from benchmarks.peers import in_groups
+from benchmarks.peers import in_groups, synchronized
 from benchmarks.recipes import Recipe
 from benchmarks.row import Setup
 from benchmarks.tensors import Tensors
@@ -33,7 +33,7 @@ def execute_step(recipe: Recipe, tensors: Tensors) -> Step:
 
 
 def finished(step: Step, runtime: so.Runtime, setup: Setup) -> Step:
-    return (lambda: (step(), runtime.queue.finish())) if setup.on_gpu else step
+    return (lambda: (step(), runtime.wait())) if setup.on_gpu else step
 
 
 def bind_step(recipe: Recipe, tensors: Tensors) -> Step:
@@ -42,6 +42,10 @@ def bind_step(recipe: Recipe, tensors: Tensors) -> Step:
         recipe.symopt(), tensors.weights(), device=setup.device, threads=setup.threads
     )
     return lambda: stepper.step(grads)
+
+
+def torch_optimizer_step(recipe: Recipe, tensors: Tensors) -> Step:
+    return synchronized(torch_optimizer(recipe, tensors.params).step, tensors.params[0])
 
 
 def torch_optimizer(recipe: Recipe, params: list[torch.Tensor], groups: int = 1) -> Any:

@@ -7,6 +7,7 @@ import torch
 from benchmarks.peers import synchronized
 from benchmarks.recipes import Passes
 from benchmarks.row import Setup
+from benchmarks.tensors import torch_device
 from benchmarks.timing import Step
 from symopt.runtime.bandwidth import Traffic
 from symopt.runtime.devices import open_device
@@ -18,7 +19,7 @@ _MOST_ELEMENTS = 1 << 27
 def limit_step(passes: Passes, elements: int, setup: Setup, least_elements: int = 1) -> Step:
     """`least_elements` keeps the streams out of the cache, for steps that miss it."""
     if setup.on_gpu:
-        return _copy_step(elements * sum(read + 2 * updated for read, updated in passes))
+        return _copy_step(elements * sum(read + 2 * updated for read, updated in passes), setup)
     device = open_device(setup.device, setup.threads, None)
     moved = min(max(elements, least_elements), _MOST_ELEMENTS)
     parts = []
@@ -30,7 +31,7 @@ def limit_step(passes: Passes, elements: int, setup: Setup, least_elements: int 
     return lambda: {"step": sum(traffic.run() * share for traffic, share in parts)}
 
 
-def _copy_step(traffic: float) -> Step:
-    source = torch.ones(math.ceil(traffic / 8), device="cuda")
+def _copy_step(traffic: float, setup: Setup) -> Step:
+    source = torch.ones(math.ceil(traffic / 8), device=torch_device(setup))
     target = torch.empty_like(source)
     return synchronized(lambda: target.copy_(source), source)

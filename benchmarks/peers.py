@@ -15,6 +15,8 @@ from benchmarks.timing import Step
 FUSED, FOREACH, DEFAULT, COMPILED = "torch fused", "torch foreach", "torch default", "torch.compile"
 OPTAX, DEEPSPEED, BITSANDBYTES, FBGEMM = "optax", "DeepSpeed", "bitsandbytes", "FBGEMM"
 
+TORCHAO = "torchao"
+
 MakeOptimizer = Callable[[Any], torch.optim.Optimizer]
 
 
@@ -31,6 +33,7 @@ def torch_optimizers(recipe: Recipe) -> dict[str, MakeOptimizer]:
         makers[DEEPSPEED] = partial(_imported, path, f"DeepSpeedCPU{recipe.deepspeed}")
     if recipe.bitsandbytes:
         makers[BITSANDBYTES] = partial(_imported, "bitsandbytes.optim", recipe.bitsandbytes)
+        makers[TORCHAO] = partial(_imported, "torchao.optim", recipe.bitsandbytes)  # named alike
     return makers
 
 

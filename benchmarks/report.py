@@ -12,7 +12,12 @@ from benchmarks.row import LIMIT, SYMOPT, AtMost, Outcome, Row, Target
 from benchmarks.suites import SUITES
 
 PAGE = "benchmarks.md"
-HEADLINE = {"matrix": "The step", "iteration": "The whole iteration", "gpu": "GPU steps"}
+HEADLINE = {
+    "matrix": "The step",
+    "iteration": "The whole iteration",
+    "gpu": "GPU steps",
+    "triton": "torch's GPU tensors",
+}
 _COLUMNS = ("Row", "symopt", "Fastest peer", "Speed-up", "Of limit", "Others")
 _SUMMARY = ("Device", "Table", "Rows", "Geometric mean", "Worst row", "Below 1x")
 _TEMPLATE = Path(__file__).with_name("page.md")

@@ -17,7 +17,7 @@ from benchmarks.timing import reason
 
 T = TypeVar("T")
 
-_PACKAGES = ("torch", "optax", "jax", "deepspeed", "fbgemm-gpu-cpu", "bitsandbytes")
+_PACKAGES = ("torch", "optax", "jax", "deepspeed", "fbgemm-gpu-cpu", "bitsandbytes", "torchao")
 _GPT2 = "transformers.models.gpt2.modeling_gpt2"
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "symopt-benchmarks")
 
@@ -83,5 +83,5 @@ def describe_machine(device: str, threads: int) -> dict[str, Any]:
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    kind = "gpu" if opened.target.kind == "gpu" else "cpu"
+    kind = "cpu" if opened.target.on_cpu else "gpu"
     return {"device": opened.name, "kind": kind, "threads": threads, "versions": versions}

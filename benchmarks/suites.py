@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import costs, iteration
+from benchmarks import costs, iteration, torch_gpu
 from benchmarks.dense import dense_row
 from benchmarks.loops import loop_row
 from benchmarks.peers import (
@@ -215,5 +215,6 @@ SUITES = {
     "rules": Suite("Every rule", list(_rules())),
     "iteration": Suite("The whole iteration", list(iteration.usual_rows())),
     "iteration-sweep": Suite("Iterations of every size", list(iteration.sweep_rows()), True),
+    "triton": Suite("torch's tensors on a GPU", list(torch_gpu.rows())),
     "gpu": Suite("On a GPU", list(_gpu())),
 }

@@ -1,6 +1,7 @@
 """The weights and gradients of a dense row."""
 
 import math
+import os
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from typing import Any
@@ -97,4 +98,5 @@ def as_torch(array: Array) -> torch.Tensor:
 
 
 def torch_device(setup: Setup) -> str:
-    return "cuda" if setup.on_gpu else "cpu"
+    is_interpreted = setup.device == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    return "cuda" if setup.on_gpu and not is_interpreted else "cpu"

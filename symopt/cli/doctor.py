@@ -1,6 +1,7 @@
 """`symopt doctor`: which devices there are, and whether each runs a kernel."""
 
 import argparse
+import importlib.util
 import platform
 from typing import Any
 
@@ -37,6 +38,8 @@ def run(options: argparse.Namespace) -> int:
         print(f"\n{opencl.kind_of(device)}: {opencl.describe(device)}", flush=True)
         print(f"  {_traits(device)}\n  {_opencl_verdict(device)}")
     print(f"\n{_host_report()}")
+    if all(map(importlib.util.find_spec, ("torch", "triton"))):
+        print(f"\n{_triton_report()}")
     print(f"\ndefault: {open_device(None, None, None).name}")
     print(f"To choose another, set {ENVIRONMENT_VARIABLE} to host, cpu, gpu or part of its name.")
     return 0
@@ -67,6 +70,17 @@ def _host_report() -> str:
     except DeviceError as error:
         return f"host\n  FAILS: {error}"
     return f"{device.name}\n  {_self_check_verdict(device, f'threads: {device.threads}')}"
+
+
+def _triton_report() -> str:
+    try:
+        device = open_device("triton", None, None)
+    except DeviceError as error:
+        return f"triton\n  not usable: {error}"
+    if device.fingerprint is None:
+        return f"{device.name}\n  runs kernels slowly on the CPU, as TRITON_INTERPRET is set"
+    remark = "it steps torch's tensors"
+    return f"{device.name}\n  {_self_check_verdict(device, remark)}"
 
 
 def _self_check_verdict(device: Device, remark: str) -> str:

@@ -267,7 +267,7 @@ class Binding:
 
 
 def _place_of(parameters: list[Parameter]) -> Place:
-    return parameters[-1].place if parameters else IN_HOST_MEMORY  # placeholders come first
+    return parameters[0].place if parameters else IN_HOST_MEMORY
 
 
 def _is_fed_as_it_lies(grad: Any, feeds: list[Any]) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -153,7 +152,8 @@ def select(
         raise InputError(*faults[tensor].args)
     chosen = [each for each in usable if each.tensor not in faults]
     taken = {each.tensor for each in chosen}
-    return _placeholders(len(groups), recipe) + chosen, [t for t in named if t not in taken]
+    place = next(iter(devices), IN_HOST_MEMORY)
+    return _placeholders(len(groups), recipe, place) + chosen, [t for t in named if t not in taken]
 
 
 def _parameter(tensor: Tensor, name: str, group: int, recipe: Recipe) -> Parameter:
@@ -198,15 +198,17 @@ def _separate(
             each.array = each.place.array(each.buffer, f"The {each}")
 
 
-def _placeholders(groups: int, recipe: Recipe) -> list[Parameter]:
+def _placeholders(groups: int, recipe: Recipe, place: Place) -> list[Parameter]:
     """Every rank must take part in each group's reductions, whatever parameters it was given."""
     if recipe.partition is None:
         return []
-    spread, array = Spread(recipe.partition), np.empty(0, np.float32)
+    spread, empty = (
+        Spread(recipe.partition),
+        torch.empty(0, dtype=torch.float32, device=place.device),
+    )
+    array = place.array(empty, "A placeholder")
     return [
-        Parameter(
-            torch.from_numpy(array), f"<group {k}>", k, array, spread=spread, is_placeholder=True
-        )
+        Parameter(empty.clone(), f"<group {k}>", k, array, place, spread, is_placeholder=True)
         for k in range(groups)
     ]
 

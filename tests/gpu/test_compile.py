@@ -1,5 +1,7 @@
 """The kernels build for real GPUs, which shows what the interpreter cannot."""
 
+import pytest
+
 SCRIPT = """
 import re, sys
 import symopt as so
@@ -28,12 +30,14 @@ built(EXAMPLES["sequential_sparse"](), "sm_90")
     python(SCRIPT + script, TRITON_INTERPRET=None)
 
 
-def test_every_kind_of_kernel_and_every_rule_builds(triton, thorough, python):
+def test_every_kind_of_kernel_and_every_rule_builds(triton, thorough, on_gpu, python):
+    if on_gpu:
+        pytest.skip("the other tests build them for the GPU at hand")
     thorough()
     for gpu in ("sm_80", "sm_90", "gfx942"):
         python(
             SCRIPT + "for make in EXAMPLES.values(): built(make(), sys.argv[1])",
-            *[gpu],
+            gpu,
             TRITON_INTERPRET=None,
         )
     script = "for case in TABLE.values(): built(optimized(case.make(), [(9, 5)]), 'sm_90')"

@@ -11,6 +11,7 @@ from tests.codegen import test_kernels as shared
 from tests.codegen.examples import EXAMPLES, optimized
 from tests.random_graphs import SMALL_SHAPES, RandomGraph
 from tests.reference import assert_matches_evaluator, random_feeds, state_of
+from tests.runtime import test_outer as outer
 
 FULL_SIZE = {"target": "triton"}
 # What the other back ends must pass. The interpreter takes seconds for the later ones.
@@ -94,3 +95,30 @@ def test_an_index_out_of_range_is_refused_by_the_device(triton, index):
     assert state_of(runtime) == before
     step.execute({grad: so.SparseRows(resident(np.array([1, 4])), values)})
     assert state_of(runtime) != before
+
+
+def test_library_calls_run_when_they_are_due(triton):
+    graph, rng = so.Graph(), np.random.default_rng(0)
+    count, x = graph.variable(np.int64(0)), graph.input((4, 4))
+    values, vectors = so.eigh(x)
+    results = {"values": values, "vectors": abs(so.sort_by(vectors, -values)), "q": so.qr(x)[0]}
+    updates = [graph.update(count, count + 1)]
+    for name, result in results.items():
+        kept = graph.zeros(result.shape, name=name)
+        updates.append(graph.update(kept, so.where(so.equal(count, 1), kept, result)))
+    feeds = [{x: rng.standard_normal((4, 4), np.float32)} for _ in range(3)]
+    feeds[2][x][3, 0] = np.nan
+
+    def close(actual, expected, what):
+        np.testing.assert_allclose(actual, expected, 0, 1e-5, err_msg=what)
+
+    assert_matches_evaluator(graph, updates, feeds=feeds, close=close, **triton, **FULL_SIZE)
+
+
+def test_a_gradient_as_two_factors(triton, thorough):
+    thorough()
+    ours, theirs, check = outer.twins(outer.RULES["clipped"], [(70, 9)], **triton)
+    for tokens in (5, 70):
+        grad = outer.factors(np.random.default_rng(tokens), (70, 9), tokens)
+        assert ours.step([grad]) == pytest.approx(theirs.step([outer.dense(grad)]), 1e-5)
+        check()

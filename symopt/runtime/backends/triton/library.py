@@ -14,7 +14,7 @@ def _eigh(x: Tensor) -> tuple[Tensor, ...]:
     for dtype in dict.fromkeys([x.dtype, torch.float64]) if x.isfinite().all() else ():
         try:
             values, vectors = (each.to(x.dtype) for each in torch.linalg.eigh(x.to(dtype)))
-        except torch.linalg.LinAlgError:
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
             continue
         if values.isfinite().all() and vectors.isfinite().all():
             return values, vectors
