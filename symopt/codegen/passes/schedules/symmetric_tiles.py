@@ -6,7 +6,17 @@ The work that follows the product runs on those and on their transposes, so it m
 from dataclasses import replace
 
 from symopt.codegen.ir import values as ir
-from symopt.codegen.ir.statements import Code, For, If, Let, Store, Tile, map_values, replace_each
+from symopt.codegen.ir.statements import (
+    Code,
+    For,
+    If,
+    Let,
+    Store,
+    Tile,
+    map_values,
+    replace_each,
+    values_in,
+)
 from symopt.codegen.ir.values import LANE, LANE_COUNT, ZERO, Access, Buffer, Value
 from symopt.codegen.passes.schedules import transposes
 from symopt.codegen.passes.schedules.sweeps import ONE
@@ -30,6 +40,8 @@ def mirrored(code: Code, tile: Tile, compute: Code, totals: Buffer) -> Code:
 
         return replace_each(code, For, within)
     at = list(map(type, code)).index(Tile)
+    readers = (k for k, each in enumerate(code) if any(x.op == "tile" for x in values_in([each])))
+    after = max(readers) + 1  # what is left finishes the chunk's reductions
     vectors = (ZERO + tile.columns) // LANE_COUNT
     is_mirror = tile.end > _TOP  # the last round is for the computed rows themselves
 
@@ -43,7 +55,9 @@ def mirrored(code: Code, tile: Tile, compute: Code, totals: Buffer) -> Code:
         Let(_END, ir.where(is_mirror, ir.minimum(tile.left + tile.columns, tile.width), tile.end)),
         Let(_LEFT, ir.where(is_mirror, _TOP, tile.left)),
         Let(_FIRST, ir.where(is_mirror, tile.rows, ZERO)),
-        *map_values(code[at + 1 :], read, {tile.begin: _BEGIN, tile.end: _END, tile.left: _LEFT}),
+        *map_values(
+            code[at + 1 : after], read, {tile.begin: _BEGIN, tile.end: _END, tile.left: _LEFT}
+        ),
     ]
     one_round: Code = [
         If(is_mirror, [_transposing(tile, totals, vectors)]),
@@ -51,7 +65,7 @@ def mirrored(code: Code, tile: Tile, compute: Code, totals: Buffer) -> Code:
     ]
     rounds = For(_TOP, LOWER_BEGIN, tile.end + tile.columns, ZERO + tile.columns, one_round)
     begin = Let(LOWER_BEGIN, ir.maximum(tile.begin, tile.left))
-    return [*code[:at], begin, *compute, If(tile.end > LOWER_BEGIN, [rounds])]
+    return [*code[:at], begin, *compute, If(tile.end > LOWER_BEGIN, [rounds]), *code[after:]]
 
 
 def _transposing(tile: Tile, totals: Buffer, vectors: Value) -> For:
