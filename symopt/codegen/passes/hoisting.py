@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from symopt.codegen.passes.dataflow import postorder, value_args
@@ -36,7 +37,7 @@ class HostBatch:
     members: list[int | Node] = field(default_factory=list)
     leaves: list[list[Node]] = field(default_factory=list)  # for each member, in order of use
 
-    @property
+    @cached_property
     def late(self) -> bool:
         """Whether it needs a value from the device, and so runs after the kernels."""
         return any(instruction.op == "readback" for instruction in self.instructions)
