@@ -146,8 +146,8 @@ def _pass_work(
     flops = read = written = 0
     binding = symbolic.at(batch)
     rows = binding.size
-    if body.indexed is not None:
-        rows = min(rows, indexed[binding.places[body.indexed].node].rows)
+    if body.indexed:
+        rows = min(rows, sum(indexed[binding.places[keys].node].rows for keys in body.indexed))
     visits = {Level.TENSOR: 1, Level.ROW: rows, Level.ELEMENT: rows * binding.width}
     flops += sum(count * visits[level] for level, count in arithmetic.items())
     if body.product is not None:
@@ -162,7 +162,7 @@ def _pass_work(
         read += _scales(binding.places[number], binding, rows)
     read += sum(indexed[p.node].indices * _KEY_BYTES for p in binding.places if p.kind == "keys")
     for store in body.stores:
-        elements = kernel.chunks(symbolic) if store.reduction else visits[store.level]
+        elements = kernel.partials(symbolic) if store.reduction else visits[store.level]
         written += elements * body.operands[store.operand].storage.itemsize
         written += _scales(binding.places[store.operand], binding, rows)
     return flops, read, written

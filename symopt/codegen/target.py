@@ -25,6 +25,7 @@ class Target:
     buffer_slots: int = 24  # with the other arguments, below the 31 buffers that Metal binds
     group_size: int = 256  # threads that share a chunk on a GPU; a power of two
     largest_buffer: int | None = None  # in bytes
+    cores: int = 4  # of a CPU; it changes neither the source nor any result
 
     def __post_init__(self) -> None:
         if self.kind in ("host", "triton"):
@@ -51,8 +52,18 @@ class Target:
 
     @property
     def dynamic_chunks(self) -> int:
-        """Chunks for work whose size only a step knows: the rows of a sparse gradient, a batch."""
+        """Chunks for work whose size follows the batch."""
         return 64 if self.on_cpu else 4 * self.group_size
+
+    @property
+    def key_pieces(self) -> int:
+        """The most pieces that a reduction cuts listed rows into. Each has a partial result."""
+        return 1024 if self.on_cpu else self.dynamic_chunks
+
+    @property
+    def key_chunks(self) -> int:
+        """Chunks for listed rows. Each costs a little even if a step has no rows for it."""
+        return min(16 * self.cores, self.key_pieces) if self.on_cpu else self.key_pieces
 
 
 def as_target(target: Target | str) -> Target:

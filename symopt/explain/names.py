@@ -41,4 +41,4 @@ def sweep_of(kernel: Kernel) -> str:
         return "combine"
     if body.product is not None:
         return "column sums" if body.product.attr.left is None else "matrix product"
-    return "listed rows" if body.indexed is not None else "rows" if body.by_rows else "elements"
+    return "listed rows" if body.indexed else "rows" if body.by_rows else "elements"

@@ -57,6 +57,19 @@ def indexed_rows(indices: Node, shape: Shape) -> Node:
     )
 
 
+def row_lists(mask: Node) -> list[Node]:
+    """The `indexed_rows` of which `mask` is the union. It is empty for any other mask."""
+    found, pending = [], [mask]
+    while pending:
+        if (node := pending.pop()).op == "or":
+            pending += reversed(node.args)
+        elif node.op == "indexed_rows" and node.shape == mask.shape:
+            found.append(node)
+        else:
+            return []
+    return found
+
+
 def index_input(indices: Node) -> Node:
     """The input that `indices` is, perhaps reshaped."""
     source = indices

@@ -11,6 +11,7 @@ from typing import Any
 from symopt.errors import GraphError
 from symopt.graph.collector import without_collection
 from symopt.graph.graph import Graph, for_count, graph_of
+from symopt.graph.indexing import row_lists
 from symopt.graph.node import FLOAT64, Node, all_of, as_node, cast, is_flag, unwrap
 from symopt.graph.storage import Storage
 from symopt.optimizers.groups import Grouped
@@ -66,7 +67,7 @@ def build_updates(
 
 def _stored(weight: Node, grad: Node, h: Hypers) -> Node:
     """The weight as rules see it. This runs before any stage makes state for it."""
-    sparse = any(condition.op == "indexed_rows" for condition in grad.conditions)
+    sparse = any(map(row_lists, grad.conditions))
     return graph_of(weight).store_as(weight, Storage(h.state_dtype, h.rounding, h.seed, sparse))
 
 

@@ -80,3 +80,50 @@ def test_more_tables_run_no_more_python():
         return len(events)
 
     assert calls(12) == calls(2)
+
+
+def two_lookups(rows, opt):
+    graph = so.Graph()
+    table = graph.zeros((rows, 3), name="table")
+    inputs = [graph.input((None,), "int64", "a"), graph.input((700,), "int64", "b")]
+    a, b = (so.sum(so.lookup(table, each, sparse=True)) for each in inputs)
+    return graph, opt.minimize(a + 2 * b)
+
+
+def test_two_lookups_cost_the_same_in_a_larger_table():
+    small, large = (so.lower(*two_lookups(n, so.Adagrad(1.0))) for n in (10**4, 10**7))
+    assert large.cost_for(50, 50).bytes_moved == small.cost_for(50, 50).bytes_moved
+    assert sum(k.chunks(k.bindings[0]) for k in large.kernels) < 1000
+
+
+def test_a_row_that_two_lookups_name_is_updated_once(schedule):
+    graph, updates = two_lookups(3000, so.chain(so.ClipByGlobalNorm(1.0), so.SGD(1.0)))
+    runtime, rng = so.Runtime(graph, **schedule), np.random.default_rng(0)
+    a, b = rng.integers(3000, size=2500), rng.integers(3000, size=700)
+    runtime.compile(updates).execute({"a": a, "b": b})
+    grad = np.bincount(a, minlength=3000) + 2 * np.bincount(b, minlength=3000)
+    expected = np.outer(-grad / np.linalg.norm(grad) / 3**0.5, np.ones(3))
+    np.testing.assert_allclose(runtime.read("table"), expected, 1e-5)
+
+
+def test_a_norm_of_listed_rows_has_the_same_bits_for_any_number_of_cores(monkeypatch):
+    def stepped(cores):
+        monkeypatch.setattr("symopt.runtime.backends.host.device.available_cores", lambda: cores)
+        opt = so.chain(so.ClipByGlobalNorm(1.0), so.SGD(1.0))
+        step, (table,) = tables_step([30_000], opt, width=64)
+        for count in (20_000, 300):  # the second leaves most partial results unused
+            step.run([random_rows(np.random.default_rng(0), 30_000, count, width=64)])
+        kernel = step.program.kernels[0]
+        return kernel.chunks(kernel.bindings[0]), step.runtime.read(table)
+
+    (few, one), (many, other) = stepped(1), stepped(128)
+    assert few < 64 < 8 * 128 <= many
+    assert np.array_equal(one, other)
+    first, second = (
+        random_rows(np.random.default_rng(0), 30_000, n, width=64) for n in (20_000, 300)
+    )
+    expected = np.zeros((30_000, 64))
+    for rows in (first, second):
+        np.add.at(grad := np.zeros_like(expected), rows.indices, rows.values)
+        expected -= grad / np.linalg.norm(grad)
+    np.testing.assert_allclose(one, expected, rtol=0, atol=1e-4 * np.abs(expected).max())

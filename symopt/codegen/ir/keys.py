@@ -21,8 +21,15 @@ class Keys(NamedTuple):
     def row(self, key: Value, predicate: Value = TRUE) -> Value:
         return load(self.buffer, key + HEADER, predicate) >> self.shift
 
+    def packed(self, key: Value) -> Value:
+        return load(self.buffer, key + HEADER)
+
+    def is_read(self, value: Value) -> bool:
+        """Whether `value` is a load of one of these keys."""
+        return value.op == "load" and value.access.buffer == self.buffer
+
     def position(self, key: Value) -> Value:
-        packed = load(self.buffer, key + HEADER)
+        packed = self.packed(key)
         return packed - (packed >> self.shift << self.shift)
 
     def first_from(self, low: Value, row: Value) -> Value:

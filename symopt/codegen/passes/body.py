@@ -13,6 +13,7 @@ from symopt.codegen.passes.fusion import Pass, Result, is_one_row
 from symopt.errors import GraphError
 from symopt.graph.coding import is_blocked, stream_of
 from symopt.graph.graph import graph_of
+from symopt.graph.indexing import row_lists
 from symopt.graph.lengths import is_batched, length_at
 from symopt.graph.node import (
     INT64,
@@ -118,7 +119,7 @@ class Body(NamedTuple):
     stores: tuple[Write, ...]
     predicate: tuple[int, ...] = ()
     by_rows: bool = False
-    indexed: int | None = None  # the keys operand whose rows are the only ones visited
+    indexed: tuple[int, ...] = ()  # the keys operands whose rows are the only ones visited
     sequential: bool = False  # a repeated row is visited once for each key
     dynamic: bool = False  # the size follows the batch, so a fixed number of chunks share the work
     product: Instruction | None = None
@@ -184,24 +185,26 @@ class _Extraction:
         for node in each.nodes:
             self._index[node] = self._translate(node)
         stores = tuple(map(self._store, each.results))
-        indexed = next((node for node in each.predicate if node.op == "indexed_rows"), None)
+        masks = (x for x in each.predicate if each.product is None or x.op == "indexed_rows")
+        indexed = next(filter(row_lists, masks), None)
+        lists = [] if indexed is None else row_lists(indexed)
         self.body = Body(
             tuple(self._operands),
             tuple(self._instructions),
             stores,
             tuple(self._index[node] for node in each.predicate if node is not indexed),
             each.split is not None,
-            None if indexed is None else self._keys(indexed),
-            self._is_sequential(indexed),
+            tuple(map(self._keys, lists)),
+            self._is_sequential(lists),
             is_batched(rows, width),
             None if each.product is None else self._instructions[self._index[each.product]],
         )
 
-    def _is_sequential(self, indexed: Node | None) -> bool:
+    def _is_sequential(self, lists: list[Node]) -> bool:
         only_updates = all(result.kind == "variable" for result in self._pass.results)
         for kind, node, _ in self.binding.places:
             if kind == "keys" and node.tensor.duplicates == "sequential":
-                if not (only_updates and indexed is not None and indexed.tensor is node.tensor):
+                if not (only_updates and len(lists) == 1 and lists[0].tensor is node.tensor):
                     raise GraphError(
                         f"{node!r} applies repeated rows one after another, so there is no single "
                         "gradient for a norm, an average or an output to use. Sum them instead."

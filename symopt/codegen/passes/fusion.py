@@ -24,6 +24,7 @@ from symopt.codegen.passes.symmetry import symmetric_products
 from symopt.errors import GraphError
 from symopt.graph.codecs import GROUP
 from symopt.graph.coding import block_rows, is_blocked
+from symopt.graph.indexing import row_lists
 from symopt.graph.limits import MOST_KERNELS, MOST_OPERATIONS
 from symopt.graph.node import Node, Shape, Tier, is_flag, row_shape, unwrap
 from symopt.graph.outer import is_thin
@@ -220,7 +221,7 @@ class Fusion:
             and condition not in rows
             and (
                 (not condition.shape and (each.shape or condition.tier is not Tier.DATA))
-                or (condition.op == "indexed_rows" and each.product is None)
+                or (each.product is None and row_lists(condition))
                 or (by_first_axis and condition.shape == row_shape(each.shape) != each.shape)
             )
         )

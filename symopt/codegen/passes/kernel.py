@@ -127,9 +127,9 @@ class Kernel:
         """Elements, rows or the least number of keys in one of this tensor's chunks."""
         if self.combines:
             return max(binding.size, 1)
-        if self.body.indexed is not None and self.target.kind == "gpu":
+        if self.body.indexed and self.target.kind == "gpu":
             return self.target.group_size // self._row_threads(binding.width)
-        if self.body.indexed is not None and self.target.kind == "triton":
+        if self.body.indexed and self.target.kind == "triton":
             return 1
         if self.body.product is not None:
             return self.tile_rows
@@ -143,10 +143,16 @@ class Kernel:
         return max(self.target.chunk // width, 1)
 
     def chunks(self, binding: Binding) -> int:
-        if self.body.indexed is not None or self.body.dynamic:
+        if self.body.indexed:
+            return self.target.key_chunks * len(self.body.indexed)
+        if self.body.dynamic:
             return self.target.dynamic_chunks
         across = -(-binding.width // self.tile_columns) if self.body.product is not None else 1
         return max(-(-binding.size // self.chunk_length(binding)) * across, 1)
+
+    def partials(self, binding: Binding) -> int:
+        """How many partial results each of its reductions has for this tensor."""
+        return self.target.key_pieces * len(self.body.indexed) or self.chunks(binding)
 
     @cached_property
     def streams_tiles(self) -> bool:

@@ -10,6 +10,7 @@ from symopt.codegen.ir.statements import (
     Code,
     For,
     Function,
+    If,
     Let,
     Once,
     Reduce,
@@ -33,6 +34,7 @@ from symopt.codegen.passes.instructions import (
     Instructions,
 )
 from symopt.codegen.passes.kernel import Kernel
+from symopt.codegen.passes.listed_rows import ListedRows
 from symopt.graph.node import INT32, INT64
 from symopt.graph.operations import IDENTITIES
 
@@ -53,6 +55,8 @@ class _Lowering:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self._body = kernel, kernel.body
         self._values = Instructions(kernel)
+        runs = [self._values.runs[keys] for keys in self._body.indexed]
+        self._listed = ListedRows(runs) if runs else None
         self._sweeps = 0
         # A row reduction needs a sweep of its own, so what follows from it is a phase later.
         self._phase: list[int] = []
@@ -81,13 +85,41 @@ class _Lowering:
         if self._body.by_rows:
             code.append(Let(WIDTH, _column("width")))
         code += values.define(self._at(Level.TENSOR)) + values.noise_keys()
-        code += [_start(part, write.reduction) for write, part in self._partials.items()]
-        code += self._pieces()
+        if self._listed is None:
+            return code + self._reducing(self._pieces(), _CHUNK)
+        return code + self._listed_pieces(self._listed)
+
+    def _reducing(self, work: Code, slot: Value) -> Code:
+        code = [*(_start(part, write.reduction) for write, part in self._partials.items()), *work]
         for write, part in self._partials.items():
             total = ir.variable(f"{part.attr}_total", part.dtype)
             code.append(Reduce(total, str(write.reduction), part, "chunk"))
-            code.append(Once([Store(Access(values.buffers[write.operand]), _CHUNK, total)]))
+            code.append(Once([Store(Access(self._values.buffers[write.operand]), slot, total)]))
         return code
+
+    def _listed_pieces(self, listed: ListedRows) -> Code:
+        """On a CPU the chunks follow the cores, so a reduction cuts pieces that do not."""
+        target, given = self._kernel.target, self._predicate(Level.TENSOR)
+        most, own, chunks = ZERO + target.key_pieces, listed.own(_CHUNK), listed.chunks()
+        if not (target.on_cpu and self._partials):
+            work = [*listed.piece(own, given), *self._rows()]
+            start = listed.start(_CHUNK, chunks if target.on_cpu else most)
+            return start + self._reducing(work, _CHUNK)
+        piece, unused = ir.variable("piece"), ir.variable("unused")
+        work = self._reducing([*listed.piece(piece, given), *self._rows()], listed.slot(piece))
+        identities: Code = [
+            Store(
+                Access(self._values.buffers[w.operand]),
+                listed.slot(unused),
+                _identity(p, w.reduction),
+            )
+            for w, p in self._partials.items()
+        ]
+        return [
+            *listed.start(_CHUNK, most),
+            For(piece, own, listed.pieces(), chunks, work),
+            If(ir.equal(own, 0), [For(unused, listed.pieces(), most, ZERO + 1, identities)]),
+        ]
 
     def _pieces(self) -> Code:
         """A chunk is one piece of the tensor, or several if their number follows the batch."""
@@ -113,17 +145,8 @@ class _Lowering:
 
     def _range(self, piece: Value) -> Code:
         """A chunk with nothing to do is empty, so that it meets every barrier all the same."""
-        if self._body.indexed is None:
-            code: Code = [Let(BEGIN, piece * _column("chunk"))]
-            end = ir.minimum(BEGIN + _column("chunk"), _column("size"))
-        else:
-            keys, length = self._values.runs[self._body.indexed].keys, ir.variable("length")
-            share = ir.ceiling(keys.length, self._kernel.target.dynamic_chunks)
-            code = [
-                Let(length, ir.maximum(share, _column("chunk"))),
-                Let(BEGIN, keys.start_of_run(_CHUNK * length)),
-            ]
-            end = keys.start_of_run((_CHUNK + 1) * length)
+        code: Code = [Let(BEGIN, piece * _column("chunk"))]
+        end = ir.minimum(BEGIN + _column("chunk"), _column("size"))
         return [*code, Let(END, ir.where(self._predicate(Level.TENSOR), end, BEGIN))]
 
     def _tile(self, instruction: Instruction) -> Code:
@@ -193,7 +216,8 @@ class _Lowering:
         body, values = self._body, self._values
         cursors: Code = []
         setup: Code = [Let(ROW_START, ROW * WIDTH)]
-        for keys, first, last in (run for k, run in values.runs.items() if k != body.indexed):
+        run = None if self._listed is None else self._listed.run
+        for keys, first, last in (each for each in values.runs.values() if each is not run):
             cursors.append(Let(last, ZERO, mutable=True))
             setup.append(Let(first, keys.first_from(last, ROW)))
             setup.append(Assign(last, ir.where(LIVE, keys.first_from(first, ROW + 1), first)))
@@ -215,7 +239,8 @@ class _Lowering:
         work += self._last_sweep(*span)
         finish = self._write([write for write in body.stores if write.level is Level.ROW])
         active = LIVE & self._predicate(Level.ROW)
-        run = None if body.indexed is None else values.runs[body.indexed]
+        if self._listed is not None:
+            active = active & self._listed.is_first_mention()
         loop = RowLoop(
             ROW, LIVE, BEGIN, END, WIDTH, setup, active, work, finish, run, body.sequential
         )
@@ -298,8 +323,12 @@ class _Lowering:
         return ir.all_of(*(self._values[k] for k in chosen))
 
 
+def _identity(part: Value, op: object) -> Value:
+    return ir.const(IDENTITIES[str(op)], part.dtype)
+
+
 def _start(part: Value, op: object) -> Let:
-    return Let(part, ir.const(IDENTITIES[str(op)], part.dtype), mutable=True)
+    return Let(part, _identity(part, op), mutable=True)
 
 
 def _accumulate(part: Value, op: object, value: Value, counted: Value) -> Assign:

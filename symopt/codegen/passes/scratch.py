@@ -51,7 +51,7 @@ class Scratch:
                 for store in kernel.body.stores:
                     place = binding.places[store.operand]
                     if place.kind == "partials":
-                        chunks.setdefault(place.node, {})[place] = kernel.chunks(binding)
+                        chunks.setdefault(place.node, {})[place] = kernel.partials(binding)
                     elif place.kind in ("output", "snapshot"):
                         self.sizes[self.locate(place)[0]] = size_in_bytes(place.node)
         for node, counts in chunks.items():

@@ -196,13 +196,14 @@ void update_0(const void *tensors_at, const void *scalars_at, int64_t last,
     const float v_11 = scalars[t].h_value2;
     const float lr_16 = scalars[t].h_lr;
     const float eps_18 = scalars[t].h_eps;
-    const int64_t length = GREATER((keys_at_count + 63) / 64, tensors[t].chunk);
-    const int64_t x0 = LESSER(chunk * length, keys_at_count);
-    const int32_t x1 = 0 < x0;
-    const int64_t begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
-    const int64_t x2 = LESSER((chunk + 1) * length, keys_at_count);
-    const int32_t x3 = 0 < x2;
-    const int64_t end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
+    const int64_t x0 = tensors[t + 1].first_chunk - tensors[t].first_chunk;
+    const int64_t length = GREATER((keys_at_count + (x0 - 1)) / x0, tensors[t].chunk);
+    const int64_t x1 = LESSER(chunk * length, keys_at_count);
+    const int32_t x2 = 0 < x1;
+    const int64_t begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x1, x2 ? ((x2 ? keys_at[x1 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
+    const int64_t x3 = LESSER((chunk + 1) * length, keys_at_count);
+    const int32_t x4 = 0 < x3;
+    const int64_t end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x3, x4 ? ((x4 ? keys_at[x3 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
     int64_t ahead = begin;
     int64_t keys_at_first = begin;
     while (keys_at_first < end) {
@@ -211,23 +212,20 @@ void update_0(const void *tensors_at, const void *scalars_at, int64_t last,
       ahead = GREATER(ahead, keys_at_last);
       while (ahead < LESSER(keys_at_last + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)), end)) {
         const int64_t later = keys_at[ahead + 2] >> keys_at_shift;
-        const int64_t x4 = keys_at[ahead + 2];
-        const int64_t position = x4 - ((x4 >> keys_at_shift) << keys_at_shift);
+        const int64_t x5 = keys_at[ahead + 2];
+        const int64_t position = x5 - ((x5 >> keys_at_shift) << keys_at_shift);
         for (int64_t line = 0; line < LESSER(width * 4, 512); line += 64) {
           PREFETCH(weight_at + later * width, line);
-        }
-        PREFETCH(weight_at + later * width, LESSER(width * 4, 512) - 1);
-        for (int64_t line = 0; line < LESSER(width * 4, 512); line += 64) {
           PREFETCH(sum_at + later * width, line);
-        }
-        PREFETCH(sum_at + later * width, LESSER(width * 4, 512) - 1);
-        for (int64_t line = 0; line < LESSER(width * 4, 512); line += 64) {
           PREFETCH(grad_at + position * width, line);
         }
+        PREFETCH(weight_at + later * width, LESSER(width * 4, 512) - 1);
+        PREFETCH(sum_at + later * width, LESSER(width * 4, 512) - 1);
         PREFETCH(grad_at + position * width, LESSER(width * 4, 512) - 1);
         ahead = ahead + 1;
       }
       const int64_t row_start = row * width;
+      const int64_t first_key = keys_at[keys_at_first + 2];
       float32v grad_5_sums[0x1000 / LANES];
       const int32_t grad_5_is_summed = (1 < keys_at_last - keys_at_first) && (width <= 0x1000);
       if (grad_5_is_summed) {
@@ -240,14 +238,14 @@ void update_0(const void *tensors_at, const void *scalars_at, int64_t last,
           }
           int64_t i = 0;
           while (i + LANES <= width) {
-            const int64_t x5 = keys_at[key + 2];
-            grad_5_sums[i / LANES] = (key == keys_at_first ? spread_float32v(0.0f) : grad_5_sums[i / LANES]) + load_float32v(grad_at + (x5 - ((x5 >> keys_at_shift) << keys_at_shift)) * width + i);
+            const int64_t x6 = keys_at[key + 2];
+            grad_5_sums[i / LANES] = (key == keys_at_first ? spread_float32v(0.0f) : grad_5_sums[i / LANES]) + load_float32v(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i);
             i = i + LANES;
           }
           if (i < width) {
             const int32_t n = (int32_t)GREATER(LESSER(width - i, LANES), 0);
-            const int64_t x6 = keys_at[key + 2];
-            grad_5_sums[i / LANES] = (key == keys_at_first ? spread_float32v(0.0f) : grad_5_sums[i / LANES]) + load_part_float32v(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+            const int64_t x7 = keys_at[key + 2];
+            grad_5_sums[i / LANES] = (key == keys_at_first ? spread_float32v(0.0f) : grad_5_sums[i / LANES]) + load_part_float32v(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i, n);
           }
         }
       }
@@ -255,13 +253,15 @@ void update_0(const void *tensors_at, const void *scalars_at, int64_t last,
       while (i + LANES <= width) {
         const float32v weight_2 = load_float32v(weight_at + row_start + i);
         const float32v sum_3 = load_float32v(sum_at + row_start + i);
-        float32v grad_5 = spread_float32v(0.0f);
-        if (grad_5_is_summed) {
-          grad_5 = grad_5_sums[i / LANES];
-        } else {
-          for (int64_t key = keys_at_first; key < keys_at_last; ++key) {
-            const int64_t x7 = keys_at[key + 2];
-            grad_5 = grad_5 + load_float32v(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i);
+        float32v grad_5 = load_float32v(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i) + 0.0f;
+        if (1 < keys_at_last - keys_at_first) {
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i / LANES];
+          } else {
+            for (int64_t key = keys_at_first + 1; key < keys_at_last; ++key) {
+              const int64_t x8 = keys_at[key + 2];
+              grad_5 = grad_5 + load_float32v(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i);
+            }
           }
         }
         const float32v v_8 = grad_5 + weight_decay_6 * weight_2;
@@ -279,13 +279,15 @@ void update_0(const void *tensors_at, const void *scalars_at, int64_t last,
         const int32_t n = (int32_t)GREATER(LESSER(width - i, LANES), 0);
         const float32v weight_2 = load_part_float32v(weight_at + row_start + i, n);
         const float32v sum_3 = load_part_float32v(sum_at + row_start + i, n);
-        float32v grad_5 = spread_float32v(0.0f);
-        if (grad_5_is_summed) {
-          grad_5 = grad_5_sums[i / LANES];
-        } else {
-          for (int64_t key = keys_at_first; key < keys_at_last; ++key) {
-            const int64_t x8 = keys_at[key + 2];
-            grad_5 = grad_5 + load_part_float32v(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+        float32v grad_5 = load_part_float32v(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i, n) + 0.0f;
+        if (1 < keys_at_last - keys_at_first) {
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i / LANES];
+          } else {
+            for (int64_t key = keys_at_first + 1; key < keys_at_last; ++key) {
+              const int64_t x9 = keys_at[key + 2];
+              grad_5 = grad_5 + load_part_float32v(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+            }
           }
         }
         const float32v v_8 = grad_5 + weight_decay_6 * weight_2;
@@ -352,13 +354,14 @@ void update_1(const void *tensors_at, const void *scalars_at, int64_t last,
     const float v_12 = scalars[t].h_value2;
     const float lr_17 = scalars[t].h_lr;
     const float eps_19 = scalars[t].h_eps;
-    const int64_t length = GREATER((keys_at_count + 63) / 64, tensors[t].chunk);
-    const int64_t x0 = LESSER(chunk * length, keys_at_count);
-    const int32_t x1 = 0 < x0;
-    const int64_t begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
-    const int64_t x2 = LESSER((chunk + 1) * length, keys_at_count);
-    const int32_t x3 = 0 < x2;
-    const int64_t end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
+    const int64_t x0 = tensors[t + 1].first_chunk - tensors[t].first_chunk;
+    const int64_t length = GREATER((keys_at_count + (x0 - 1)) / x0, tensors[t].chunk);
+    const int64_t x1 = LESSER(chunk * length, keys_at_count);
+    const int32_t x2 = 0 < x1;
+    const int64_t begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x1, x2 ? ((x2 ? keys_at[x1 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
+    const int64_t x3 = LESSER((chunk + 1) * length, keys_at_count);
+    const int32_t x4 = 0 < x3;
+    const int64_t end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x3, x4 ? ((x4 ? keys_at[x3 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
     int64_t ahead = begin;
     int64_t keys_at_first = begin;
     while (keys_at_first < end) {
@@ -367,21 +370,20 @@ void update_1(const void *tensors_at, const void *scalars_at, int64_t last,
       ahead = GREATER(ahead, keys_at_last);
       while (ahead < LESSER(keys_at_last + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)), end)) {
         const int64_t later = keys_at[ahead + 2] >> keys_at_shift;
-        const int64_t x4 = keys_at[ahead + 2];
-        const int64_t position = x4 - ((x4 >> keys_at_shift) << keys_at_shift);
-        for (int64_t line = 0; line < LESSER(width * 4, 512); line += 64) {
-          PREFETCH(weight_at + later * width, line);
-        }
-        PREFETCH(weight_at + later * width, LESSER(width * 4, 512) - 1);
+        const int64_t x5 = keys_at[ahead + 2];
+        const int64_t position = x5 - ((x5 >> keys_at_shift) << keys_at_shift);
         PREFETCH(sum_at + later, 0);
         for (int64_t line = 0; line < LESSER(width * 4, 512); line += 64) {
+          PREFETCH(weight_at + later * width, line);
           PREFETCH(grad_at + position * width, line);
         }
+        PREFETCH(weight_at + later * width, LESSER(width * 4, 512) - 1);
         PREFETCH(grad_at + position * width, LESSER(width * 4, 512) - 1);
         ahead = ahead + 1;
       }
       const int64_t row_start = row * width;
       const float sum_3 = sum_at[row];
+      const int64_t first_key = keys_at[keys_at_first + 2];
       float32v grad_5_sums[0x1000 / LANES];
       const int32_t grad_5_is_summed = (1 < keys_at_last - keys_at_first) && (width <= 0x1000);
       if (grad_5_is_summed) {
@@ -394,14 +396,14 @@ void update_1(const void *tensors_at, const void *scalars_at, int64_t last,
           }
           int64_t i2 = 0;
           while (i2 + LANES <= width) {
-            const int64_t x5 = keys_at[key + 2];
-            grad_5_sums[i2 / LANES] = (key == keys_at_first ? spread_float32v(0.0f) : grad_5_sums[i2 / LANES]) + load_float32v(grad_at + (x5 - ((x5 >> keys_at_shift) << keys_at_shift)) * width + i2);
+            const int64_t x6 = keys_at[key + 2];
+            grad_5_sums[i2 / LANES] = (key == keys_at_first ? spread_float32v(0.0f) : grad_5_sums[i2 / LANES]) + load_float32v(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i2);
             i2 = i2 + LANES;
           }
           if (i2 < width) {
             const int32_t n = (int32_t)GREATER(LESSER(width - i2, LANES), 0);
-            const int64_t x6 = keys_at[key + 2];
-            grad_5_sums[i2 / LANES] = (key == keys_at_first ? spread_float32v(0.0f) : grad_5_sums[i2 / LANES]) + load_part_float32v(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i2, n);
+            const int64_t x7 = keys_at[key + 2];
+            grad_5_sums[i2 / LANES] = (key == keys_at_first ? spread_float32v(0.0f) : grad_5_sums[i2 / LANES]) + load_part_float32v(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i2, n);
           }
         }
       }
@@ -409,13 +411,15 @@ void update_1(const void *tensors_at, const void *scalars_at, int64_t last,
       int64_t i = 0;
       while (i + LANES <= width) {
         const float32v weight_2 = load_float32v(weight_at + row_start + i);
-        float32v grad_5 = spread_float32v(0.0f);
-        if (grad_5_is_summed) {
-          grad_5 = grad_5_sums[i / LANES];
-        } else {
-          for (int64_t key = keys_at_first; key < keys_at_last; ++key) {
-            const int64_t x7 = keys_at[key + 2];
-            grad_5 = grad_5 + load_float32v(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i);
+        float32v grad_5 = load_float32v(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i) + 0.0f;
+        if (1 < keys_at_last - keys_at_first) {
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i / LANES];
+          } else {
+            for (int64_t key = keys_at_first + 1; key < keys_at_last; ++key) {
+              const int64_t x8 = keys_at[key + 2];
+              grad_5 = grad_5 + load_float32v(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i);
+            }
           }
         }
         const float32v v_8 = grad_5 + weight_decay_6 * weight_2;
@@ -427,13 +431,15 @@ void update_1(const void *tensors_at, const void *scalars_at, int64_t last,
       if (i < width) {
         const int32_t n = (int32_t)GREATER(LESSER(width - i, LANES), 0);
         const float32v weight_2 = load_part_float32v(weight_at + row_start + i, n);
-        float32v grad_5 = spread_float32v(0.0f);
-        if (grad_5_is_summed) {
-          grad_5 = grad_5_sums[i / LANES];
-        } else {
-          for (int64_t key = keys_at_first; key < keys_at_last; ++key) {
-            const int64_t x8 = keys_at[key + 2];
-            grad_5 = grad_5 + load_part_float32v(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+        float32v grad_5 = load_part_float32v(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i, n) + 0.0f;
+        if (1 < keys_at_last - keys_at_first) {
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i / LANES];
+          } else {
+            for (int64_t key = keys_at_first + 1; key < keys_at_last; ++key) {
+              const int64_t x9 = keys_at[key + 2];
+              grad_5 = grad_5 + load_part_float32v(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+            }
           }
         }
         const float32v v_8 = grad_5 + weight_decay_6 * weight_2;
@@ -454,13 +460,15 @@ void update_1(const void *tensors_at, const void *scalars_at, int64_t last,
       int64_t i2 = 0;
       while (i2 + LANES <= width) {
         const float32v weight_2 = load_float32v(weight_at + row_start + i2);
-        float32v grad_5 = spread_float32v(0.0f);
-        if (grad_5_is_summed) {
-          grad_5 = grad_5_sums[i2 / LANES];
-        } else {
-          for (int64_t key = keys_at_first; key < keys_at_last; ++key) {
-            const int64_t x9 = keys_at[key + 2];
-            grad_5 = grad_5 + load_float32v(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i2);
+        float32v grad_5 = load_float32v(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i2) + 0.0f;
+        if (1 < keys_at_last - keys_at_first) {
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i2 / LANES];
+          } else {
+            for (int64_t key = keys_at_first + 1; key < keys_at_last; ++key) {
+              const int64_t x10 = keys_at[key + 2];
+              grad_5 = grad_5 + load_float32v(grad_at + (x10 - ((x10 >> keys_at_shift) << keys_at_shift)) * width + i2);
+            }
           }
         }
         const float32v v_8 = grad_5 + weight_decay_6 * weight_2;
@@ -472,13 +480,15 @@ void update_1(const void *tensors_at, const void *scalars_at, int64_t last,
       if (i2 < width) {
         const int32_t n = (int32_t)GREATER(LESSER(width - i2, LANES), 0);
         const float32v weight_2 = load_part_float32v(weight_at + row_start + i2, n);
-        float32v grad_5 = spread_float32v(0.0f);
-        if (grad_5_is_summed) {
-          grad_5 = grad_5_sums[i2 / LANES];
-        } else {
-          for (int64_t key = keys_at_first; key < keys_at_last; ++key) {
-            const int64_t x10 = keys_at[key + 2];
-            grad_5 = grad_5 + load_part_float32v(grad_at + (x10 - ((x10 >> keys_at_shift) << keys_at_shift)) * width + i2, n);
+        float32v grad_5 = load_part_float32v(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i2, n) + 0.0f;
+        if (1 < keys_at_last - keys_at_first) {
+          if (grad_5_is_summed) {
+            grad_5 = grad_5_sums[i2 / LANES];
+          } else {
+            for (int64_t key = keys_at_first + 1; key < keys_at_last; ++key) {
+              const int64_t x11 = keys_at[key + 2];
+              grad_5 = grad_5 + load_part_float32v(grad_at + (x11 - ((x11 >> keys_at_shift) << keys_at_shift)) * width + i2, n);
+            }
           }
         }
         const float32v v_8 = grad_5 + weight_decay_6 * weight_2;

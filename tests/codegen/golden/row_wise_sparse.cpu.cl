@@ -170,13 +170,14 @@ __kernel void update_0(
       const float v_11 = scalars[t].h_value2;
       const float lr_16 = scalars[t].h_lr;
       const float eps_18 = scalars[t].h_eps;
-      const long length = MAX((keys_at_count + 63) / 64, tensors[t].chunk);
-      const long x0 = MIN(chunk * length, keys_at_count);
-      const int x1 = 0 < x0;
-      const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
-      const long x2 = MIN((chunk + 1) * length, keys_at_count);
-      const int x3 = 0 < x2;
-      const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
+      const long x0 = tensors[t + 1].first_chunk - tensors[t].first_chunk;
+      const long length = MAX((keys_at_count + (x0 - 1)) / x0, tensors[t].chunk);
+      const long x1 = MIN(chunk * length, keys_at_count);
+      const int x2 = 0 < x1;
+      const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x1, x2 ? ((x2 ? keys_at[x1 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
+      const long x3 = MIN((chunk + 1) * length, keys_at_count);
+      const int x4 = 0 < x3;
+      const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x3, x4 ? ((x4 ? keys_at[x3 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
       long ahead = begin;
       long keys_at_first = begin;
       while (keys_at_first < end) {
@@ -185,23 +186,20 @@ __kernel void update_0(
         ahead = MAX(ahead, keys_at_last);
         while (ahead < MIN(keys_at_last + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)), end)) {
           const long later = keys_at[ahead + 2] >> keys_at_shift;
-          const long x4 = keys_at[ahead + 2];
-          const long position = x4 - ((x4 >> keys_at_shift) << keys_at_shift);
+          const long x5 = keys_at[ahead + 2];
+          const long position = x5 - ((x5 >> keys_at_shift) << keys_at_shift);
           for (long line = 0; line < MIN(width * 4, 512); line += 64) {
             PREFETCH(weight_at + later * width, line);
-          }
-          PREFETCH(weight_at + later * width, MIN(width * 4, 512) - 1);
-          for (long line = 0; line < MIN(width * 4, 512); line += 64) {
             PREFETCH(sum_at + later * width, line);
-          }
-          PREFETCH(sum_at + later * width, MIN(width * 4, 512) - 1);
-          for (long line = 0; line < MIN(width * 4, 512); line += 64) {
             PREFETCH(grad_at + position * width, line);
           }
+          PREFETCH(weight_at + later * width, MIN(width * 4, 512) - 1);
+          PREFETCH(sum_at + later * width, MIN(width * 4, 512) - 1);
           PREFETCH(grad_at + position * width, MIN(width * 4, 512) - 1);
           ahead = ahead + 1;
         }
         const long row_start = row * width;
+        const long first_key = keys_at[keys_at_first + 2];
         float16 grad_5_sums[0x1000 / 16];
         const int grad_5_is_summed = (1 < keys_at_last - keys_at_first) && (width <= 0x1000);
         if (grad_5_is_summed) {
@@ -214,14 +212,14 @@ __kernel void update_0(
             }
             long i = 0;
             while (i + 16 <= width) {
-              const long x5 = keys_at[key + 2];
-              grad_5_sums[i / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i / 16]) + load_float16(grad_at + (x5 - ((x5 >> keys_at_shift) << keys_at_shift)) * width + i);
+              const long x6 = keys_at[key + 2];
+              grad_5_sums[i / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i / 16]) + load_float16(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i);
               i = i + 16;
             }
             if (i < width) {
               const int n = (int)MAX(MIN(width - i, 16), 0);
-              const long x6 = keys_at[key + 2];
-              grad_5_sums[i / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i / 16]) + load_part_float16(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+              const long x7 = keys_at[key + 2];
+              grad_5_sums[i / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i / 16]) + load_part_float16(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i, n);
             }
           }
         }
@@ -229,13 +227,15 @@ __kernel void update_0(
         while (i + 16 <= width) {
           const float16 weight_2 = load_float16(weight_at + row_start + i);
           const float16 sum_3 = load_float16(sum_at + row_start + i);
-          float16 grad_5 = (float16)(0.0f);
-          if (grad_5_is_summed) {
-            grad_5 = grad_5_sums[i / 16];
-          } else {
-            for (long key = keys_at_first; key < keys_at_last; ++key) {
-              const long x7 = keys_at[key + 2];
-              grad_5 = grad_5 + load_float16(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i);
+          float16 grad_5 = load_float16(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i) + 0.0f;
+          if (1 < keys_at_last - keys_at_first) {
+            if (grad_5_is_summed) {
+              grad_5 = grad_5_sums[i / 16];
+            } else {
+              for (long key = keys_at_first + 1; key < keys_at_last; ++key) {
+                const long x8 = keys_at[key + 2];
+                grad_5 = grad_5 + load_float16(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i);
+              }
             }
           }
           const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
@@ -253,13 +253,15 @@ __kernel void update_0(
           const int n = (int)MAX(MIN(width - i, 16), 0);
           const float16 weight_2 = load_part_float16(weight_at + row_start + i, n);
           const float16 sum_3 = load_part_float16(sum_at + row_start + i, n);
-          float16 grad_5 = (float16)(0.0f);
-          if (grad_5_is_summed) {
-            grad_5 = grad_5_sums[i / 16];
-          } else {
-            for (long key = keys_at_first; key < keys_at_last; ++key) {
-              const long x8 = keys_at[key + 2];
-              grad_5 = grad_5 + load_part_float16(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+          float16 grad_5 = load_part_float16(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i, n) + 0.0f;
+          if (1 < keys_at_last - keys_at_first) {
+            if (grad_5_is_summed) {
+              grad_5 = grad_5_sums[i / 16];
+            } else {
+              for (long key = keys_at_first + 1; key < keys_at_last; ++key) {
+                const long x9 = keys_at[key + 2];
+                grad_5 = grad_5 + load_part_float16(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+              }
             }
           }
           const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
@@ -337,13 +339,14 @@ __kernel void update_1(
       const float v_12 = scalars[t].h_value2;
       const float lr_17 = scalars[t].h_lr;
       const float eps_19 = scalars[t].h_eps;
-      const long length = MAX((keys_at_count + 63) / 64, tensors[t].chunk);
-      const long x0 = MIN(chunk * length, keys_at_count);
-      const int x1 = 0 < x0;
-      const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x0, x1 ? ((x1 ? keys_at[x0 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
-      const long x2 = MIN((chunk + 1) * length, keys_at_count);
-      const int x3 = 0 < x2;
-      const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x2, x3 ? ((x3 ? keys_at[x2 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
+      const long x0 = tensors[t + 1].first_chunk - tensors[t].first_chunk;
+      const long length = MAX((keys_at_count + (x0 - 1)) / x0, tensors[t].chunk);
+      const long x1 = MIN(chunk * length, keys_at_count);
+      const int x2 = 0 < x1;
+      const long begin = first_key_from(keys_at, keys_at_count, keys_at_shift, x1, x2 ? ((x2 ? keys_at[x1 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0);
+      const long x3 = MIN((chunk + 1) * length, keys_at_count);
+      const int x4 = 0 < x3;
+      const long end = present_0 ? first_key_from(keys_at, keys_at_count, keys_at_shift, x3, x4 ? ((x4 ? keys_at[x3 - 1 + 2] : 0) >> keys_at_shift) + 1 : 0) : begin;
       long ahead = begin;
       long keys_at_first = begin;
       while (keys_at_first < end) {
@@ -352,21 +355,20 @@ __kernel void update_1(
         ahead = MAX(ahead, keys_at_last);
         while (ahead < MIN(keys_at_last + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)), end)) {
           const long later = keys_at[ahead + 2] >> keys_at_shift;
-          const long x4 = keys_at[ahead + 2];
-          const long position = x4 - ((x4 >> keys_at_shift) << keys_at_shift);
-          for (long line = 0; line < MIN(width * 4, 512); line += 64) {
-            PREFETCH(weight_at + later * width, line);
-          }
-          PREFETCH(weight_at + later * width, MIN(width * 4, 512) - 1);
+          const long x5 = keys_at[ahead + 2];
+          const long position = x5 - ((x5 >> keys_at_shift) << keys_at_shift);
           PREFETCH(sum_at + later, 0);
           for (long line = 0; line < MIN(width * 4, 512); line += 64) {
+            PREFETCH(weight_at + later * width, line);
             PREFETCH(grad_at + position * width, line);
           }
+          PREFETCH(weight_at + later * width, MIN(width * 4, 512) - 1);
           PREFETCH(grad_at + position * width, MIN(width * 4, 512) - 1);
           ahead = ahead + 1;
         }
         const long row_start = row * width;
         const float sum_3 = sum_at[row];
+        const long first_key = keys_at[keys_at_first + 2];
         float16 grad_5_sums[0x1000 / 16];
         const int grad_5_is_summed = (1 < keys_at_last - keys_at_first) && (width <= 0x1000);
         if (grad_5_is_summed) {
@@ -379,14 +381,14 @@ __kernel void update_1(
             }
             long i2 = 0;
             while (i2 + 16 <= width) {
-              const long x5 = keys_at[key + 2];
-              grad_5_sums[i2 / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i2 / 16]) + load_float16(grad_at + (x5 - ((x5 >> keys_at_shift) << keys_at_shift)) * width + i2);
+              const long x6 = keys_at[key + 2];
+              grad_5_sums[i2 / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i2 / 16]) + load_float16(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i2);
               i2 = i2 + 16;
             }
             if (i2 < width) {
               const int n = (int)MAX(MIN(width - i2, 16), 0);
-              const long x6 = keys_at[key + 2];
-              grad_5_sums[i2 / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i2 / 16]) + load_part_float16(grad_at + (x6 - ((x6 >> keys_at_shift) << keys_at_shift)) * width + i2, n);
+              const long x7 = keys_at[key + 2];
+              grad_5_sums[i2 / 16] = (key == keys_at_first ? (float16)(0.0f) : grad_5_sums[i2 / 16]) + load_part_float16(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i2, n);
             }
           }
         }
@@ -394,13 +396,15 @@ __kernel void update_1(
         long i = 0;
         while (i + 16 <= width) {
           const float16 weight_2 = load_float16(weight_at + row_start + i);
-          float16 grad_5 = (float16)(0.0f);
-          if (grad_5_is_summed) {
-            grad_5 = grad_5_sums[i / 16];
-          } else {
-            for (long key = keys_at_first; key < keys_at_last; ++key) {
-              const long x7 = keys_at[key + 2];
-              grad_5 = grad_5 + load_float16(grad_at + (x7 - ((x7 >> keys_at_shift) << keys_at_shift)) * width + i);
+          float16 grad_5 = load_float16(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i) + 0.0f;
+          if (1 < keys_at_last - keys_at_first) {
+            if (grad_5_is_summed) {
+              grad_5 = grad_5_sums[i / 16];
+            } else {
+              for (long key = keys_at_first + 1; key < keys_at_last; ++key) {
+                const long x8 = keys_at[key + 2];
+                grad_5 = grad_5 + load_float16(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i);
+              }
             }
           }
           const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
@@ -412,13 +416,15 @@ __kernel void update_1(
         if (i < width) {
           const int n = (int)MAX(MIN(width - i, 16), 0);
           const float16 weight_2 = load_part_float16(weight_at + row_start + i, n);
-          float16 grad_5 = (float16)(0.0f);
-          if (grad_5_is_summed) {
-            grad_5 = grad_5_sums[i / 16];
-          } else {
-            for (long key = keys_at_first; key < keys_at_last; ++key) {
-              const long x8 = keys_at[key + 2];
-              grad_5 = grad_5 + load_part_float16(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+          float16 grad_5 = load_part_float16(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i, n) + 0.0f;
+          if (1 < keys_at_last - keys_at_first) {
+            if (grad_5_is_summed) {
+              grad_5 = grad_5_sums[i / 16];
+            } else {
+              for (long key = keys_at_first + 1; key < keys_at_last; ++key) {
+                const long x9 = keys_at[key + 2];
+                grad_5 = grad_5 + load_part_float16(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+              }
             }
           }
           const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
@@ -439,13 +445,15 @@ __kernel void update_1(
         long i2 = 0;
         while (i2 + 16 <= width) {
           const float16 weight_2 = load_float16(weight_at + row_start + i2);
-          float16 grad_5 = (float16)(0.0f);
-          if (grad_5_is_summed) {
-            grad_5 = grad_5_sums[i2 / 16];
-          } else {
-            for (long key = keys_at_first; key < keys_at_last; ++key) {
-              const long x9 = keys_at[key + 2];
-              grad_5 = grad_5 + load_float16(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i2);
+          float16 grad_5 = load_float16(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i2) + 0.0f;
+          if (1 < keys_at_last - keys_at_first) {
+            if (grad_5_is_summed) {
+              grad_5 = grad_5_sums[i2 / 16];
+            } else {
+              for (long key = keys_at_first + 1; key < keys_at_last; ++key) {
+                const long x10 = keys_at[key + 2];
+                grad_5 = grad_5 + load_float16(grad_at + (x10 - ((x10 >> keys_at_shift) << keys_at_shift)) * width + i2);
+              }
             }
           }
           const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
@@ -457,13 +465,15 @@ __kernel void update_1(
         if (i2 < width) {
           const int n = (int)MAX(MIN(width - i2, 16), 0);
           const float16 weight_2 = load_part_float16(weight_at + row_start + i2, n);
-          float16 grad_5 = (float16)(0.0f);
-          if (grad_5_is_summed) {
-            grad_5 = grad_5_sums[i2 / 16];
-          } else {
-            for (long key = keys_at_first; key < keys_at_last; ++key) {
-              const long x10 = keys_at[key + 2];
-              grad_5 = grad_5 + load_part_float16(grad_at + (x10 - ((x10 >> keys_at_shift) << keys_at_shift)) * width + i2, n);
+          float16 grad_5 = load_part_float16(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i2, n) + 0.0f;
+          if (1 < keys_at_last - keys_at_first) {
+            if (grad_5_is_summed) {
+              grad_5 = grad_5_sums[i2 / 16];
+            } else {
+              for (long key = keys_at_first + 1; key < keys_at_last; ++key) {
+                const long x11 = keys_at[key + 2];
+                grad_5 = grad_5 + load_part_float16(grad_at + (x11 - ((x11 >> keys_at_shift) << keys_at_shift)) * width + i2, n);
+              }
             }
           }
           const float16 v_8 = grad_5 + weight_decay_6 * weight_2;

@@ -42,6 +42,7 @@ _BYTES_AHEAD = 1024
 _MOST_OF_A_ROW = 512  # bytes to prefetch; by then the processor has seen the stream
 _MOST_SUMMED = 4096  # elements in a row
 _SUMMED_IN_ALL = 32768  # they lie on the stack
+_FIRST_KEY = ir.variable("first_key")
 
 
 def for_cores(kernel: Function, target: Target) -> Function:
@@ -113,13 +114,15 @@ def _prefetch_span(buffers: list[Buffer], first: Value, count: Value) -> Code:
     ]
 
 
-def _prefetch_row(buffer: Buffer, row: Value, width: Value) -> Code:
+def _prefetch_rows(rows: dict[Buffer, Value], width: Value) -> Code:
     """A row may start anywhere in a line, so its last byte may be in one more."""
-    line, size = ir.variable("line"), ir.minimum(width * buffer.dtype.itemsize, _MOST_OF_A_ROW)
-    return [
-        For(line, ZERO, size, ZERO + _LINE, [_prefetch(buffer, row * width, line)]),
-        _prefetch(buffer, row * width, size - 1),
-    ]
+    line, code = ir.variable("line"), Code()
+    for itemsize in sorted({buffer.dtype.itemsize for buffer in rows}):
+        size = ir.minimum(width * itemsize, _MOST_OF_A_ROW)
+        starts = [(x, row * width) for x, row in rows.items() if x.dtype.itemsize == itemsize]
+        code.append(For(line, ZERO, size, ZERO + _LINE, [_prefetch(*x, line) for x in starts]))
+        code += [_prefetch(*x, size - 1) for x in starts]
+    return code
 
 
 def _keys_ahead(width: Value) -> Value:
@@ -135,11 +138,9 @@ def _rows(loop: RowLoop, buffers: list[Buffer]) -> Code:
     fetch: Code = [Let(later, keys.row(ahead))]
     if any(buffer.walk == "keys" for buffer in buffers):
         fetch.append(Let(position, keys.position(ahead)))
-    for buffer in buffers:
-        if buffer.walk == "rows":
-            fetch.append(_prefetch(buffer, later))
-        elif buffer.walk:
-            fetch += _prefetch_row(buffer, position if buffer.walk == "keys" else later, loop.width)
+    fetch += [_prefetch(buffer, later) for buffer in buffers if buffer.walk == "rows"]
+    rows = {"keys": position, "elements": later}
+    fetch += _prefetch_rows({x: rows[x.walk] for x in buffers if x.walk in rows}, loop.width)
     limit = ir.minimum(last + _keys_ahead(loop.width), loop.end)
     prefetch = [
         Assign(ahead, ir.maximum(ahead, last)),
@@ -169,12 +170,24 @@ def _summing_repeats(loop: RowLoop) -> Code:
     def reading_sums(sweep: Sweep) -> Code:
         def read(each: SumRun) -> Code:
             sums, place, is_summed = parts(each, sweep)
-            start, add = sweeps.sum_in_order(each)
-            return [start, If(is_summed, [Assign(each.variable, ir.load(sums, place))], [add])]
+            from_sums: Code = [Assign(each.variable, ir.load(sums, place))]
+            if each.run is not loop.run:
+                start, add = sweeps.sum_in_order(each)
+                return [start, If(is_summed, from_sums, [add])]
+            # The row has a first key, and seldom another.
+            keys, first, last = each.run
+            term = ir.rewritten(each.term, lambda x: _FIRST_KEY if keys.is_read(x) else x, {})
+            _, add = sweeps.sum_in_order(replace(each, run=Run(keys, first + 1, last)))
+            return [
+                Let(each.variable, term + 0.0, mutable=True),
+                If(last - first > 1, [If(is_summed, from_sums, [add])]),
+            ]
 
         return [replace(sweep, body=replace_each(sweep.body, SumRun, read))]
 
     code: Code = []
+    if loop.run is not None and any(each.run is loop.run for _, each in found.values()):
+        code.append(Let(_FIRST_KEY, loop.run.keys.packed(loop.run.first)))
     for sweep, each in found.values():
         (sums, place, is_summed), (_, first, last) = parts(each, sweep), each.run
         earlier = ir.where(ir.equal(each.key, first), 0, ir.load(sums, place))
@@ -192,4 +205,4 @@ def _prefetch_later_key(each: SumRun, width: Value) -> If:
     run: Run = each.run
     later = each.key + _keys_ahead(width)
     values = next(x.access.buffer for x in ir.parts_of(each.term) if x.op == "load_block")
-    return If(later < run.last, _prefetch_row(values, run.keys.position(later), width))
+    return If(later < run.last, _prefetch_rows({values: run.keys.position(later)}, width))

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from symopt.runtime.compiler import INSTALL_COMPILER, system_compiler
 from symopt.runtime.launcher import Call
 from symopt.runtime.memory import Block, HostMemory
 from symopt.runtime.overlap import Spans
+from symopt.runtime.process import available_cores
 from symopt.runtime.store import Store
 
 _MOST_WORK_ALONE = 512 << 10  # below this, other threads cost more than they save
@@ -43,7 +45,9 @@ class HostDevice(Device):
             raise DeviceError(
                 f"The device 'host' needs you to {INSTALL_COMPILER}: {error}"
             ) from None
-        super().__init__(f"host ({self.compiler.name})", fitted, HostMemory())
+        super().__init__(
+            f"host ({self.compiler.name})", replace(fitted, cores=available_cores()), HostMemory()
+        )
 
     @property
     def threads(self) -> int:

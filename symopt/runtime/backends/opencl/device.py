@@ -193,5 +193,8 @@ def _target(device: Any, verdict: Verdict, wanted: Target | str | None) -> Targe
         target = replace(target, buffer_slots=min(device.max_parameter_size // 8 - 8, 120))
     group_size = min(target.group_size, 1 << (device.max_work_group_size.bit_length() - 1))
     return replace(
-        target, fp64=target.fp64 and bool(device.double_fp_config), group_size=group_size
+        target,
+        fp64=target.fp64 and bool(device.double_fp_config),
+        group_size=group_size,
+        cores=int(device.max_compute_units),
     )
