@@ -45,5 +45,5 @@ def lower(
     *,
     target: Target | str = "cpu",
 ) -> Program:
-    """The program that `Runtime.compile` would run. It needs no driver."""
+    """Plan the `Program` that `Runtime.compile` would run, without a device or a compiler."""
     return Program(select_step(graph, updates, outputs), as_target(target))

@@ -71,7 +71,7 @@ class LocalAllReduce:
 
     @contextmanager
     def worker(self, worker: int) -> Iterator[None]:
-        """Put a worker's loop in this, so that if it raises the others learn of it at once."""
+        """A context for a worker's loop. If the loop raises, the others learn of it at once."""
         try:
             if worker not in range(self.workers):
                 raise InputError(f"Workers are numbered 0 to {self.workers - 1}, not {worker!r}.")

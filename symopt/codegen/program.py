@@ -66,7 +66,7 @@ class LoweredStep:
 
     @cached_property
     def source(self) -> str:
-        """In the target's language: OpenCL C 1.2, C or Triton."""
+        """The kernels' source in the target's language: OpenCL C 1.2, C or Triton."""
         return source_of(self.functions, self.target)
 
     @cached_property

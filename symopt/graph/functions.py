@@ -10,24 +10,29 @@ from symopt.graph.elementwise import elementwise
 from symopt.graph.node import FLOAT32, FLOAT64, Node, Operand, Tier, cast, derive
 
 
-def _unary(op: str) -> Callable[[Node], Node]:
+def _describe(function: Callable[..., Node], name: str) -> None:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`numpy.{name}` of each element."
+
+
+def _unary(op: str, name: str = "") -> Callable[[Node], Node]:
     def function(x: Node) -> Node:
         return elementwise(op, x)
 
-    function.__name__ = function.__qualname__ = op
+    _describe(function, name or op)
     return function
 
 
-def _binary(op: str) -> Callable[[Operand, Operand], Node]:
+def _binary(op: str, name: str = "") -> Callable[[Operand, Operand], Node]:
     def function(a: Operand, b: Operand) -> Node:
         return elementwise(op, a, b)
 
-    function.__name__ = function.__qualname__ = op
+    _describe(function, name or op)
     return function
 
 
 abs = _unary("abs")
-arctan = _unary("atan")
+arctan = _unary("atan", "arctan")
 ceil = _unary("ceil")
 cos = _unary("cos")
 exp = _unary("exp")
@@ -41,7 +46,7 @@ sin = _unary("sin")
 sqrt = _unary("sqrt")
 tanh = _unary("tanh")
 
-arctan2 = _binary("atan2")
+arctan2 = _binary("atan2", "arctan2")
 equal = _binary("equal")
 maximum = _binary("maximum")
 minimum = _binary("minimum")
@@ -49,10 +54,12 @@ not_equal = _binary("not_equal")
 
 
 def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
+    """`if_true` where the boolean `condition` holds, and `if_false` elsewhere."""
     return elementwise("where", condition, if_true, if_false)
 
 
 def clip(x: Node, low: Operand, high: Operand) -> Node:
+    """`x`, limited to the range from `low` to `high`."""
     return minimum(maximum(x, low), high)
 
 
@@ -65,7 +72,7 @@ def astype(x: Node, dtype: DTypeLike) -> Node:
 
 
 def stop_gradient(x: Node) -> Node:
-    """`x`, as a constant for `grad`."""
+    """`x`, which `grad` treats as a constant, like torch's `detach`."""
     return x if x.tier is Tier.HOST else derive("stop_gradient", (x,))
 
 

@@ -12,31 +12,37 @@ from symopt.graph.node import Node, Shape, as_node
 
 
 def relu(x: Node) -> Node:
+    """`max(x, 0)`. Its derivative at zero is zero."""
     return where(x <= 0, 0.0, x)
 
 
 def leaky_relu(x: Node, negative_slope: float = 0.01) -> Node:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
     return where(x > 0, x, negative_slope * x)
 
 
 def elu(x: Node, alpha: float = 1.0) -> Node:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return where(x > 0, x, alpha * expm1(where(x > 0, 0.0, x)))
 
 
 def sigmoid(x: Node) -> Node:
+    """`1 / (1 + exp(-x))`, computed without overflow."""
     return where(x > 0, 1.0, _small_exp(x)) / (1 + _small_exp(x))
 
 
 def softplus(x: Node) -> Node:
+    """`log(1 + exp(x))`, computed without overflow."""
     return relu(x) + log1p(_small_exp(x))
 
 
 def silu(x: Node) -> Node:
+    """`x * sigmoid(x)`."""
     return x * sigmoid(x)
 
 
 def gelu(x: Node) -> Node:
-    """The tanh form, as in GPT-2."""
+    """The Gaussian error linear unit, in the tanh form that GPT-2 uses."""
     return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
@@ -46,6 +52,7 @@ def _small_exp(x: Node) -> Node:
 
 
 def log_softmax(x: Node, axis: int = -1) -> Node:
+    """The logarithm of `softmax`, computed without overflow."""
     shifted = x - stop_gradient(reductions.max(x, axis, keepdims=True))
     total = reductions.sum(exp(shifted), axis, keepdims=True)
     x.graph.flush_safe.add(total)  # its largest term is 1
@@ -53,11 +60,15 @@ def log_softmax(x: Node, axis: int = -1) -> Node:
 
 
 def softmax(x: Node, axis: int = -1) -> Node:
+    """`exp(x)`, divided by its sum along `axis`."""
     return exp(log_softmax(x, axis))
 
 
 def mean_squared_error(prediction: Node, target: Node) -> Node:
-    """The shapes must be equal: broadcasting (n, 1) against (n,) is a silent, common mistake."""
+    """The mean of the squared differences.
+
+    The shapes must be equal: broadcasting (n, 1) against (n,) is a silent, common mistake.
+    """
     if as_node(target, prediction.graph).shape != prediction.shape:
         raise GraphError(f"The target {target!r} does not have the shape of {prediction!r}.")
     return reductions.mean((prediction - target) ** 2)
@@ -71,7 +82,7 @@ def cross_entropy(
     class_weights: Node | None = None,
     example_weights: Node | None = None,
 ) -> Node:
-    """The mean over examples, with classes on the last axis. `labels` is an integer input.
+    """The mean loss of `logits`, with classes on the last axis, for the integer input `labels`.
 
     With weights it is a weighted mean, as in torch: an example counts by its own weight times that
     of its label. If no example counts, the loss is zero.

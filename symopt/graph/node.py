@@ -123,27 +123,29 @@ class NodeTable:
 
 @dataclass(slots=True, eq=False, repr=False)  # a frozen one takes five times as long to make
 class Node(Operators):
-    """An immutable symbolic tensor. Equal expressions in one graph are the same object.
+    """An immutable symbolic tensor, with a `shape` and a `dtype` but no values until a step runs.
 
-    Besides the elementwise `OPERATIONS`, `op` is one of these, with its `attr`:
-
-    - `variable`, `input` (a `Tensor`), `const` (a hex float), `size` (a number of elements),
-      `hyper` (a `Setting` and a position in it), `present` (an input: was it fed?),
-      `indexed_rows` (a sparse or integer input: which rows does it name?), `batch` (the batch size)
-    - `cast` (a dtype), `call` and `check` (a host function), `stop_gradient`
-    - `reshape`, `broadcast`, `transpose` (the order of axes), `product` (a `Contraction`)
-    - `window` (a `Window`), `library` (a `Routine`), `random` with the arguments (salt, count)
-    - `lookup` (is its gradient sparse?), `scatter`, `one_hot`: the last argument holds indices
-    - `row_reduce` (operation, first reduced axis), `reduce` (operation, conditions) with the
-      arguments (tensor, predicate), `total` (operation) over scalars, `exchange` (operation, a
-      `Gather`) of a reduction over processes
-    - `assign` (variable, conditions) with the arguments (predicate, value, previous value)
-    - `carry`: its first argument, and running it also runs the others
-    - `when`: its first argument, with the second added to `conditions`
-    - `keyed`: its first argument, stored with the rounding noise of the other two (salt, step)
-    - `refined`: its first argument, standing for the variable that is its second
-    - `narrowed` (a dtype): the nearest value that the dtype can hold
+    It takes `+ - * / // % ** @`, `< <= > >=`, `& | ~`, slices and `[indices]`. `==` compares
+    identity, so use `so.equal` for values. Equal expressions in one graph are the same object.
     """
+
+    # Besides the elementwise `OPERATIONS`, `op` is one of these, with its `attr`:
+    # - `variable`, `input` (a `Tensor`), `const` (a hex float), `size` (a number of elements),
+    #   `hyper` (a `Setting` and a position in it), `present` (an input: was it fed?),
+    #   `indexed_rows` (a sparse or integer input: which rows does it name?), `batch` (batch size)
+    # - `cast` (a dtype), `call` and `check` (a host function), `stop_gradient`
+    # - `reshape`, `broadcast`, `transpose` (the order of axes), `product` (a `Contraction`)
+    # - `window` (a `Window`), `library` (a `Routine`), `random` with the arguments (salt, count)
+    # - `lookup` (is its gradient sparse?), `scatter`, `one_hot`: the last argument holds indices
+    # - `row_reduce` (operation, first reduced axis), `reduce` (operation, conditions) with the
+    #   arguments (tensor, predicate), `total` (operation) over scalars, `exchange` (operation, a
+    #   `Gather`) of a reduction over processes
+    # - `assign` (variable, conditions) with the arguments (predicate, value, previous value)
+    # - `carry`: its first argument, and running it also runs the others
+    # - `when`: its first argument, with the second added to `conditions`
+    # - `keyed`: its first argument, stored with the rounding noise of the other two (salt, step)
+    # - `refined`: its first argument, standing for the variable that is its second
+    # - `narrowed` (a dtype): the nearest value that the dtype can hold
 
     graph: NodeTable
     index: int  # creation order, so sorting by it is a topological order
@@ -218,10 +220,12 @@ class Node(Operators):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property

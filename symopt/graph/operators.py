@@ -32,12 +32,15 @@ class Operators:
 
     @property
     def T(self) -> Self:
+        """The node with its axes reversed."""
         return self.transpose()
 
     def transpose(self, *axes: Any) -> Self:
+        """`so.transpose`, with the axes given one by one or as a sequence."""
         return self.graph.functions.transpose(self, _sequence(axes) or None)
 
     def reshape(self, *shape: Any) -> Self:
+        """`so.reshape`, with the lengths given one by one or as a sequence."""
         return self.graph.functions.reshape(self, _sequence(shape))
 
     def __matmul__(self, other: Self) -> Self:
@@ -52,9 +55,11 @@ class Operators:
     __iter__ = None  # or Python would iterate by subscripts
 
     def sum(self, axis: int | Shape | None = None, *, keepdims: bool = False) -> Self:
+        """`so.sum` of this node."""
         return self.graph.functions.sum(self, axis, keepdims=keepdims)
 
     def mean(self, axis: int | Shape | None = None, *, keepdims: bool = False) -> Self:
+        """`so.mean` of this node."""
         return self.graph.functions.mean(self, axis, keepdims=keepdims)
 
     def __bool__(self) -> bool:

@@ -50,17 +50,17 @@ def sum(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
 
 
 def max(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
-    """Like `sum`. The maximum of nothing is -inf."""
+    """The largest of the elements that `sum` would add. The maximum of nothing is -inf."""
     return _reduce("maximum", x, axis, keepdims)
 
 
 def min(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
-    """Like `sum`. The minimum of nothing is inf."""
+    """The smallest of the elements that `sum` would add. The minimum of nothing is inf."""
     return _reduce("minimum", x, axis, keepdims)
 
 
 def mean(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
-    """Like `sum`, divided by the number of elements."""
+    """The mean of the elements that `sum` would add."""
     if isinstance(x, Node):
         total = sum(x, axis, keepdims=keepdims)
         axes = _axes(x, axis)
@@ -125,15 +125,20 @@ def row_sum(x: Node) -> Node:
 
 
 def row_mean(x: Node) -> Node:
+    """One mean for each index on the first axis, in the shape of per-row state."""
     return mean(x, tuple(range(1, x.ndim)), keepdims=True)
 
 
 def row_max(x: Node) -> Node:
+    """One maximum for each index on the first axis, in the shape of per-row state."""
     return max(x, tuple(range(1, x.ndim)), keepdims=True)
 
 
 def size(x: Node) -> Node:
-    """The number of elements, as a value that never enters kernel source."""
+    """The number of elements, as a node. Unlike `x.size`, it can follow the batch size.
+
+    The number never enters a kernel's source, so tensors of different sizes share a kernel.
+    """
     shape, shard = list(x.shape), shard_of(x)
     if shard is not None and shard.full_shape is not None:
         shape[shard.axis] = shard.full_shape[shard.axis]

@@ -11,7 +11,7 @@ from symopt.graph.tensor import Array
 
 @dataclass(frozen=True, eq=False, slots=True)
 class SparseRows:
-    """`values[i]` is the gradient of row `indices[i]`.
+    """A sparse gradient, in which `values[i]` is the gradient of row `indices[i]`.
 
     `indices` holds integers in any shape, and may repeat. `values` has that shape followed by the
     shape of one row. Both are NumPy arrays, or both pyopencl arrays.

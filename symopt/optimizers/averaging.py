@@ -50,7 +50,10 @@ class Averaging:
         scope.graph.expose("average", average, weight)
 
     def apply(self, target: Holder) -> Applied:
-        """Put the averages in place of the weights, until `restore` or the end of a `with`."""
+        """Put the averages in place of the weights, until `restore` or the end of a `with`.
+
+        `target` holds the weights: a stepper, a `Runtime` or a `symopt.torch.Optimizer`.
+        """
         if not hasattr(target, "substitute"):
             kind = type(target).__name__
             raise GraphError(

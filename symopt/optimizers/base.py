@@ -57,7 +57,7 @@ def require_optimizer(label: str, value: object) -> None:
 
 
 class Optimizer(Grouped):
-    """Subclass it, declare `Hyper` and `Option` attributes, and implement `make`.
+    """The base of every rule. A subclass declares `Hyper` and `Option` attributes, and `make`.
 
     Every optimizer also takes `maximize`, which negates gradients before anything else sees them,
     and `step_variable`, an integer variable of the graph to use as the global step. `state_dtype`

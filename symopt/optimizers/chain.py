@@ -16,7 +16,10 @@ from symopt.optimizers.stages import Transform, WeightTransform
 
 
 class Chain(Optimizer, Composite):
-    """An attribute is the optimizer's, or else that of the one other stage that has it."""
+    """Gradient transforms, an optimizer and averages that act as one optimizer. See `chain`.
+
+    An attribute such as `lr` is the optimizer's, or else that of the one other stage that has it.
+    """
 
     optimizer: Optimizer
 
@@ -90,7 +93,7 @@ class Chain(Optimizer, Composite):
 
 
 def chain(*stages: Component) -> Chain:
-    """Gradient transforms in the order written, exactly one optimizer, then averages."""
+    """Join gradient transforms, in the order written, then exactly one optimizer, then averages."""
     return Chain(*stages)
 
 

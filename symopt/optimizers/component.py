@@ -123,6 +123,7 @@ class Component:
         return parsed
 
     def values(self) -> dict[str, Any]:
+        """Every hyperparameter and option, by name."""
         return {name: setting.value for name, setting in self.settings.items()}
 
     def own_values(self) -> dict[str, Any]:

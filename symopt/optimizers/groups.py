@@ -123,7 +123,10 @@ class Groups:
 
 
 class Group:
-    """What `configure` returns. Assign an attribute to override it, and delete it to inherit."""
+    """Some weights with settings of their own, as `configure` returns them.
+
+    Assign an attribute to override the optimizer's value, and delete it to inherit that again.
+    """
 
     weights: tuple[str, ...]
     settings: dict[str, Setting]  # the overrides alone

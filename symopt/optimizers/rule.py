@@ -13,7 +13,9 @@ from symopt.optimizers.terms import on_rows_of
 
 
 class Rule(Optimizer):
-    """`steps` are (symbol, expression) pairs that run in order, each seeing those before it.
+    """An optimizer written as sympy equations, in the symbols `weight` and `grad`.
+
+    `steps` are (symbol, expression) pairs that run in order, each seeing those before it.
 
     `state` and `hyper` map symbols to their first values; hyperparameters become attributes.
     `count` names the number of the step, from 1. Any other symbol that a step assigns is a

@@ -19,11 +19,13 @@ class Transform(Component):
             cls.joint = True
 
     def transform(self, weight: Node, grad: Node, graph: Graph) -> Node:
+        """Return the gradient that the next stage is to see in place of `grad`."""
         raise NotImplementedError(f"{type(self).__name__} must implement transform.")
 
     def transform_multiple(
         self, weights: Sequence[Node], grads: Sequence[Node], graph: Graph
     ) -> list[Node]:
+        """`transform` for all gradients at once. Override it if they interact, as in a norm."""
         return [self.transform(w, g, graph) for w, g in zip(weights, grads, strict=True)]
 
 
@@ -36,8 +38,8 @@ class Constraint(Transform):
 
 
 class WeightTransform(Component):
-    """Sees the weights after the optimizer has updated them."""
+    """A stage after the optimizer, which sees the updated weights. Implement `follow`."""
 
     def follow(self, new_weight: Node, graph: Graph) -> Node:
-        """`new_weight`, carrying the updates of this stage's state."""
+        """Update this stage's state from `new_weight`, and return `new_weight` carrying that."""
         raise NotImplementedError(f"{type(self).__name__} must implement follow.")

@@ -11,7 +11,9 @@ from symopt.optimizers.groups import checked_rule
 
 
 class Wrapper(Optimizer):
-    """Subclass it, and call `self.inner.make` or `self.inner.make_multiple` in your own method.
+    """An optimizer around another one, such as Lookahead.
+
+    Subclass it, and call `self.inner.make` or `self.inner.make_multiple` in your own method.
 
     The wrapper has the hyperparameters of `inner` beside its own: as attributes, in `configure`,
     and in torch's parameter groups. The state of `inner` keeps its names.
@@ -36,6 +38,7 @@ class Wrapper(Optimizer):
 
     @property
     def inner(self) -> Optimizer:
+        """The optimizer that it wraps."""
         return self.wrapped
 
     def parsed(self, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ _MOST_REMEMBERED_BYTES = 32 << 10
 
 
 class Executable:
-    """One step of a graph on the variables of `runtime`, whose `compile` makes it."""
+    """A compiled step, which runs on the variables of its `runtime`. See `Runtime.compile`."""
 
     def __init__(self, runtime: Any, step: Step) -> None:
         self.runtime = runtime

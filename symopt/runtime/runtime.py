@@ -82,7 +82,7 @@ class Runtime:
     def compile(
         self, updates: Node | Iterable[Node], outputs: Node | Iterable[Node] = ()
     ) -> Executable:
-        """A step that runs `updates` and returns `outputs`."""
+        """Build a step that runs `updates` and returns the values of `outputs`."""
         step = select_step(self.graph, updates, outputs)
         with self.lock:
             self.store.ensure(step.variables)
@@ -96,6 +96,7 @@ class Runtime:
         return decode(node, stored) if node.tensor.owner is not None else stored
 
     def write(self, variable: Node | str, value: ArrayLike) -> None:
+        """Copy `value` into a variable, given by node or by name."""
         node = self.graph.lookup(variable)
         array = on_host(checked_array(node, value, node.shape, convert=True))
         with self.lock:
@@ -119,7 +120,7 @@ class Runtime:
             save_runtime(self, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Resume from what `save` wrote for a like graph. If it raises, nothing has changed."""
+        """Resume from what `save` wrote for an equal graph. If it raises, nothing has changed."""
         with self.lock:
             load_runtime(self, path)
 

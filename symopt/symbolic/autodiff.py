@@ -23,7 +23,7 @@ from symopt.graph.slices import window
 
 
 def grad(loss: Node, variables: Iterable[Node | str]) -> list[Node]:
-    """The gradient of the scalar `loss` by each of `variables`, which may also be inputs."""
+    """The gradients of the scalar `loss` with respect to `variables`, which may include inputs."""
     path, graph = _differentiable(loss), graph_of(loss)
     if isinstance(variables, Node | str):
         raise GraphError(f"grad takes a list of variables: pass [{variables!r}].")

@@ -27,7 +27,9 @@ from symopt.torch.tensors import device_name
 
 
 class Optimizer(Compiled):
-    """The hyperparameters and options of `rule` become the defaults of the parameter groups.
+    """A torch optimizer that runs any symopt optimizer, chain or `Rule`.
+
+    The hyperparameters and options of `rule` become the defaults of the parameter groups.
 
     A group may also hold what `configure` takes, such as `lr_mult` or `transforms`, and under
     "optimizer" a rule of its own, whose values are then its defaults. `values` replace the defaults
@@ -103,11 +105,12 @@ class Optimizer(Compiled):
 
     @property
     def rule(self) -> base.Optimizer:
-        """What was passed. A value set on it reaches the groups that still have the former one."""
+        """The rule that was passed. A value set on it reaches the groups that had the old one."""
         return self._recipe.rule
 
     @property
     def graph(self) -> Graph:
+        """The graph of the present step, for gradients like the last ones."""
         return self._bound().step.graph
 
     @property

@@ -77,4 +77,5 @@ class ScheduleFreeAdamW(Averaging, Optimizer):
         return self.apply(target)
 
     def train(self, target: Holder) -> None:
+        """Put back the training weights that `eval` replaced."""
         self.restore(target)
