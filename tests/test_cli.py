@@ -82,7 +82,9 @@ def test_each_command_has_help(command):
 def test_the_doctor_finds_a_working_device():
     outcome = symopt("doctor")
     assert outcome.status == 0
-    assert f"default: {so.Runtime(so.Graph()).device.name}" in outcome.out
+    assert f"so.Runtime: {so.Runtime(so.Graph()).device.name}" in outcome.out
+    stepper = so.bind(so.SGD(), [np.zeros(1, np.float32)])
+    assert f"symopt.torch: {stepper.runtime.device.name}" in outcome.out
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not be in its encoding
     parser = _Parser(
         prog="symopt",
-        description="Compile update rules to fused OpenCL kernels, inspect them and export them.",
+        description="Compile update rules to fused kernels, inspect them and export them.",
         epilog="Exit status: 0 on success, 1 if a device, a check or the system fails, "
         "2 for bad input.",
     )

@@ -11,7 +11,7 @@ from symopt.runtime.backend import Device
 from symopt.runtime.backends.host.device import HostDevice
 from symopt.runtime.backends.opencl import device as opencl
 from symopt.runtime.backends.opencl.probe import probe
-from symopt.runtime.devices import ENVIRONMENT_VARIABLE, open_device
+from symopt.runtime.devices import ENVIRONMENT_VARIABLE, NEAR_HOST_ARRAYS, open_device
 from symopt.runtime.process import available_cores
 from symopt.runtime.selfcheck import self_check
 
@@ -40,7 +40,9 @@ def run(options: argparse.Namespace) -> int:
     print(f"\n{_host_report()}")
     if all(map(importlib.util.find_spec, ("torch", "triton"))):
         print(f"\n{_triton_report()}")
-    print(f"\ndefault: {open_device(None, None, None).name}")
+    for_arrays = open_device(NEAR_HOST_ARRAYS, None, None)
+    print(f"\ndefault of so.bind and symopt.torch: {for_arrays.name}")
+    print(f"default of so.Runtime: {open_device(None, None, None).name}")
     print(f"To choose another, set {ENVIRONMENT_VARIABLE} to host, cpu, gpu or part of its name.")
     return 0
 

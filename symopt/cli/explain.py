@@ -32,10 +32,10 @@ def register(commands: Any) -> None:
     )
     parser.add_argument("--draw", metavar="FILE", help="draw the graph: .svg, .png, .pdf or .dot")
     shown = parser.add_mutually_exclusive_group()
-    shown.add_argument("--source", action="store_true", help="print only the OpenCL C")
+    shown.add_argument("--source", action="store_true", help="print only the kernels' source")
     shown.add_argument("--json", action="store_true", help="print only the costs, as JSON")
     shown.add_argument("--profile", action="store_true", help="also time steps on random gradients")
-    parser.add_argument("--device", help="for --profile: cpu, gpu or part of a device's name")
+    parser.add_argument("--device", help="for --profile: host, cpu, gpu or part of a device's name")
     parser.set_defaults(run=run)
 
 

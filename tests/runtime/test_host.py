@@ -60,7 +60,7 @@ def test_the_doctor_accepts_the_host_alone_unless_opencl_is_asked_for(monkeypatc
     monkeypatch.delenv("SYMOPT_DEVICE", raising=False)
     assert main(["doctor"]) == 0
     said = capsys.readouterr().out
-    assert all(each in said for each in ("pocl-opencl-icd", "passes the self", "default: host"))
+    assert all(each in said for each in ("pocl-opencl-icd", "passes the self", "Runtime: host"))
     monkeypatch.setenv("SYMOPT_DEVICE", "cpu")  # as the Makefile does, before it installs PoCL
     assert main(["doctor"]) != 0
 
