@@ -210,18 +210,18 @@ void update_0(const void *tensors_at, const void *scalars_at, int64_t last,
       const int64_t row = keys_at[keys_at_first + 2] >> keys_at_shift;
       const int64_t keys_at_last = first_key_from(keys_at, keys_at_count, keys_at_shift, keys_at_first + 1, row + 1);
       ahead = GREATER(ahead, keys_at_last);
-      while (ahead < LESSER(keys_at_last + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)), end)) {
+      while (ahead < LESSER(keys_at_last + (width <= 32 ? 16 : 8), end)) {
         const int64_t later = keys_at[ahead + 2] >> keys_at_shift;
         const int64_t x5 = keys_at[ahead + 2];
         const int64_t position = x5 - ((x5 >> keys_at_shift) << keys_at_shift);
-        for (int64_t line = 0; line < LESSER(width * 4, 512); line += 64) {
+        for (int64_t line = 0; line < LESSER((width + (LANES - 1)) / LANES * LANES * 4, 512); line += 64) {
           PREFETCH(weight_at + later * width, line);
           PREFETCH(sum_at + later * width, line);
           PREFETCH(grad_at + position * width, line);
         }
-        PREFETCH(weight_at + later * width, LESSER(width * 4, 512) - 1);
-        PREFETCH(sum_at + later * width, LESSER(width * 4, 512) - 1);
-        PREFETCH(grad_at + position * width, LESSER(width * 4, 512) - 1);
+        PREFETCH(weight_at + later * width, LESSER((width + (LANES - 1)) / LANES * LANES * 4, 512) - 1);
+        PREFETCH(sum_at + later * width, LESSER((width + (LANES - 1)) / LANES * LANES * 4, 512) - 1);
+        PREFETCH(grad_at + position * width, LESSER((width + (LANES - 1)) / LANES * LANES * 4, 512) - 1);
         ahead = ahead + 1;
       }
       const int64_t row_start = row * width;
@@ -230,11 +230,11 @@ void update_0(const void *tensors_at, const void *scalars_at, int64_t last,
       const int32_t grad_5_is_summed = (1 < keys_at_last - keys_at_first) && (width <= 0x1000);
       if (grad_5_is_summed) {
         for (int64_t key = keys_at_first; key < keys_at_last; ++key) {
-          if (key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) < keys_at_last) {
-            for (int64_t line = 0; line < LESSER(width * 4, 512); line += 64) {
-              PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, line);
+          if (key + (width <= 32 ? 16 : 8) < keys_at_last) {
+            for (int64_t line = 0; line < LESSER((width + (LANES - 1)) / LANES * LANES * 4, 512); line += 64) {
+              PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 16 : 8) + 2] - ((keys_at[key + (width <= 32 ? 16 : 8) + 2] >> keys_at_shift) << keys_at_shift)) * width, line);
             }
-            PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, LESSER(width * 4, 512) - 1);
+            PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 16 : 8) + 2] - ((keys_at[key + (width <= 32 ? 16 : 8) + 2] >> keys_at_shift) << keys_at_shift)) * width, LESSER((width + (LANES - 1)) / LANES * LANES * 4, 512) - 1);
           }
           int64_t i = 0;
           while (i + LANES <= width) {
@@ -368,17 +368,17 @@ void update_1(const void *tensors_at, const void *scalars_at, int64_t last,
       const int64_t row = keys_at[keys_at_first + 2] >> keys_at_shift;
       const int64_t keys_at_last = first_key_from(keys_at, keys_at_count, keys_at_shift, keys_at_first + 1, row + 1);
       ahead = GREATER(ahead, keys_at_last);
-      while (ahead < LESSER(keys_at_last + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)), end)) {
+      while (ahead < LESSER(keys_at_last + (width <= 32 ? 16 : 8), end)) {
         const int64_t later = keys_at[ahead + 2] >> keys_at_shift;
         const int64_t x5 = keys_at[ahead + 2];
         const int64_t position = x5 - ((x5 >> keys_at_shift) << keys_at_shift);
         PREFETCH(sum_at + later, 0);
-        for (int64_t line = 0; line < LESSER(width * 4, 512); line += 64) {
+        for (int64_t line = 0; line < LESSER((width + (LANES - 1)) / LANES * LANES * 4, 512); line += 64) {
           PREFETCH(weight_at + later * width, line);
           PREFETCH(grad_at + position * width, line);
         }
-        PREFETCH(weight_at + later * width, LESSER(width * 4, 512) - 1);
-        PREFETCH(grad_at + position * width, LESSER(width * 4, 512) - 1);
+        PREFETCH(weight_at + later * width, LESSER((width + (LANES - 1)) / LANES * LANES * 4, 512) - 1);
+        PREFETCH(grad_at + position * width, LESSER((width + (LANES - 1)) / LANES * LANES * 4, 512) - 1);
         ahead = ahead + 1;
       }
       const int64_t row_start = row * width;
@@ -388,11 +388,11 @@ void update_1(const void *tensors_at, const void *scalars_at, int64_t last,
       const int32_t grad_5_is_summed = (1 < keys_at_last - keys_at_first) && (width <= 0x1000);
       if (grad_5_is_summed) {
         for (int64_t key = keys_at_first; key < keys_at_last; ++key) {
-          if (key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) < keys_at_last) {
-            for (int64_t line = 0; line < LESSER(width * 4, 512); line += 64) {
-              PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, line);
+          if (key + (width <= 32 ? 16 : 8) < keys_at_last) {
+            for (int64_t line = 0; line < LESSER((width + (LANES - 1)) / LANES * LANES * 4, 512); line += 64) {
+              PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 16 : 8) + 2] - ((keys_at[key + (width <= 32 ? 16 : 8) + 2] >> keys_at_shift) << keys_at_shift)) * width, line);
             }
-            PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, LESSER(width * 4, 512) - 1);
+            PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 16 : 8) + 2] - ((keys_at[key + (width <= 32 ? 16 : 8) + 2] >> keys_at_shift) << keys_at_shift)) * width, LESSER((width + (LANES - 1)) / LANES * LANES * 4, 512) - 1);
           }
           int64_t i2 = 0;
           while (i2 + LANES <= width) {

@@ -184,18 +184,18 @@ __kernel void update_0(
         const long row = keys_at[keys_at_first + 2] >> keys_at_shift;
         const long keys_at_last = first_key_from(keys_at, keys_at_count, keys_at_shift, keys_at_first + 1, row + 1);
         ahead = MAX(ahead, keys_at_last);
-        while (ahead < MIN(keys_at_last + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)), end)) {
+        while (ahead < MIN(keys_at_last + (width <= 32 ? 16 : 8), end)) {
           const long later = keys_at[ahead + 2] >> keys_at_shift;
           const long x5 = keys_at[ahead + 2];
           const long position = x5 - ((x5 >> keys_at_shift) << keys_at_shift);
-          for (long line = 0; line < MIN(width * 4, 512); line += 64) {
+          for (long line = 0; line < MIN(width / 1 * 4, 512); line += 64) {
             PREFETCH(weight_at + later * width, line);
             PREFETCH(sum_at + later * width, line);
             PREFETCH(grad_at + position * width, line);
           }
-          PREFETCH(weight_at + later * width, MIN(width * 4, 512) - 1);
-          PREFETCH(sum_at + later * width, MIN(width * 4, 512) - 1);
-          PREFETCH(grad_at + position * width, MIN(width * 4, 512) - 1);
+          PREFETCH(weight_at + later * width, MIN(width / 1 * 4, 512) - 1);
+          PREFETCH(sum_at + later * width, MIN(width / 1 * 4, 512) - 1);
+          PREFETCH(grad_at + position * width, MIN(width / 1 * 4, 512) - 1);
           ahead = ahead + 1;
         }
         const long row_start = row * width;
@@ -204,11 +204,11 @@ __kernel void update_0(
         const int grad_5_is_summed = (1 < keys_at_last - keys_at_first) && (width <= 0x1000);
         if (grad_5_is_summed) {
           for (long key = keys_at_first; key < keys_at_last; ++key) {
-            if (key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) < keys_at_last) {
-              for (long line = 0; line < MIN(width * 4, 512); line += 64) {
-                PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, line);
+            if (key + (width <= 32 ? 16 : 8) < keys_at_last) {
+              for (long line = 0; line < MIN(width / 1 * 4, 512); line += 64) {
+                PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 16 : 8) + 2] - ((keys_at[key + (width <= 32 ? 16 : 8) + 2] >> keys_at_shift) << keys_at_shift)) * width, line);
               }
-              PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, MIN(width * 4, 512) - 1);
+              PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 16 : 8) + 2] - ((keys_at[key + (width <= 32 ? 16 : 8) + 2] >> keys_at_shift) << keys_at_shift)) * width, MIN(width / 1 * 4, 512) - 1);
             }
             long i = 0;
             while (i + 16 <= width) {
@@ -353,17 +353,17 @@ __kernel void update_1(
         const long row = keys_at[keys_at_first + 2] >> keys_at_shift;
         const long keys_at_last = first_key_from(keys_at, keys_at_count, keys_at_shift, keys_at_first + 1, row + 1);
         ahead = MAX(ahead, keys_at_last);
-        while (ahead < MIN(keys_at_last + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)), end)) {
+        while (ahead < MIN(keys_at_last + (width <= 32 ? 16 : 8), end)) {
           const long later = keys_at[ahead + 2] >> keys_at_shift;
           const long x5 = keys_at[ahead + 2];
           const long position = x5 - ((x5 >> keys_at_shift) << keys_at_shift);
           PREFETCH(sum_at + later, 0);
-          for (long line = 0; line < MIN(width * 4, 512); line += 64) {
+          for (long line = 0; line < MIN(width / 1 * 4, 512); line += 64) {
             PREFETCH(weight_at + later * width, line);
             PREFETCH(grad_at + position * width, line);
           }
-          PREFETCH(weight_at + later * width, MIN(width * 4, 512) - 1);
-          PREFETCH(grad_at + position * width, MIN(width * 4, 512) - 1);
+          PREFETCH(weight_at + later * width, MIN(width / 1 * 4, 512) - 1);
+          PREFETCH(grad_at + position * width, MIN(width / 1 * 4, 512) - 1);
           ahead = ahead + 1;
         }
         const long row_start = row * width;
@@ -373,11 +373,11 @@ __kernel void update_1(
         const int grad_5_is_summed = (1 < keys_at_last - keys_at_first) && (width <= 0x1000);
         if (grad_5_is_summed) {
           for (long key = keys_at_first; key < keys_at_last; ++key) {
-            if (key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) < keys_at_last) {
-              for (long line = 0; line < MIN(width * 4, 512); line += 64) {
-                PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, line);
+            if (key + (width <= 32 ? 16 : 8) < keys_at_last) {
+              for (long line = 0; line < MIN(width / 1 * 4, 512); line += 64) {
+                PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 16 : 8) + 2] - ((keys_at[key + (width <= 32 ? 16 : 8) + 2] >> keys_at_shift) << keys_at_shift)) * width, line);
               }
-              PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] - ((keys_at[key + (width <= 32 ? 32 : (width <= 64 ? 16 : 8)) + 2] >> keys_at_shift) << keys_at_shift)) * width, MIN(width * 4, 512) - 1);
+              PREFETCH(grad_at + (keys_at[key + (width <= 32 ? 16 : 8) + 2] - ((keys_at[key + (width <= 32 ? 16 : 8) + 2] >> keys_at_shift) << keys_at_shift)) * width, MIN(width / 1 * 4, 512) - 1);
             }
             long i2 = 0;
             while (i2 + 16 <= width) {

@@ -43,6 +43,9 @@ _MOST_OF_A_ROW = 512  # bytes to prefetch; by then the processor has seen the st
 _MOST_SUMMED = 4096  # elements in a row
 _SUMMED_IN_ALL = 32768  # they lie on the stack
 _FIRST_KEY = ir.variable("first_key")
+# The elements that the last access of a row may span. C's is a masked vector, which waits for the
+# lines of all its lanes, and can triple a row's time if one of them was not prefetched.
+_REACH = ir.variable("reach")
 
 
 def for_cores(kernel: Function, target: Target) -> Function:
@@ -63,7 +66,8 @@ def for_cores(kernel: Function, target: Target) -> Function:
         code = thin_tiles.streamed(code, tile, lambda *span: _prefetch_span(buffers, *span))
     elif isinstance(tile, Tile):
         code = tiles.in_registers(code, tile)
-    chunks = replace(chunks, body=map_values(code, sweeps.with_scalar_groups, {}))
+    reach = {_REACH: LANE_COUNT if target.kind == "host" else ONE}
+    chunks = replace(chunks, body=map_values(code, sweeps.with_scalar_groups, reach))
     if target.kind == "cpu":
         return replace(kernel, body=_by_tickets(chunks), lanes=target.lanes)
     is_wide = any(x.has_lanes and x.dtype.itemsize == 8 for x in values_in(kernel.body))
@@ -118,7 +122,7 @@ def _prefetch_rows(rows: dict[Buffer, Value], width: Value) -> Code:
     """A row may start anywhere in a line, so its last byte may be in one more."""
     line, code = ir.variable("line"), Code()
     for itemsize in sorted({buffer.dtype.itemsize for buffer in rows}):
-        size = ir.minimum(width * itemsize, _MOST_OF_A_ROW)
+        size = ir.minimum(ir.ceiling(width, _REACH) * _REACH * itemsize, _MOST_OF_A_ROW)
         starts = [(x, row * width) for x, row in rows.items() if x.dtype.itemsize == itemsize]
         code.append(For(line, ZERO, size, ZERO + _LINE, [_prefetch(*x, line) for x in starts]))
         code += [_prefetch(*x, size - 1) for x in starts]
@@ -126,7 +130,7 @@ def _prefetch_rows(rows: dict[Buffer, Value], width: Value) -> Code:
 
 
 def _keys_ahead(width: Value) -> Value:
-    return ir.where(width <= 32, 32, ir.where(width <= 64, ZERO + 16, 8))
+    return ir.where(width <= 32, ZERO + 16, 8)
 
 
 def _rows(loop: RowLoop, buffers: list[Buffer]) -> Code:
