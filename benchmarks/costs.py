@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from benchmarks import fronts
 from benchmarks.pages import ROOT
 from benchmarks.peers import FUSED, torch_step
 from benchmarks.recipes import RECIPES
-from benchmarks.row import SYMOPT, Outcome, Setup
+from benchmarks.row import SYMOPT, AtMost, Faster, Outcome, Row, Setup
 from benchmarks.tensors import Tensors
 from benchmarks.timing import Step, race, seconds
 from symopt.graph.coding import stored_bytes
@@ -104,6 +105,21 @@ def separate_updates(setup: Setup) -> Outcome:
 
     contenders = {SYMOPT: partial(contender, True), "symopt together": partial(contender, False)}
     return race(contenders, setup)
+
+
+def start_rows() -> Iterator[Row]:
+    for cold in (True, False):
+        for count, target in ((1000, AtMost(0.7)), (10_000, AtMost(12, "times as long"))):
+            name = f"build and first step, {count:,} tensors, {'cold' if cold else 'warm'} cache"
+            yield Row(name, partial(first_step, count, cold), (target,))
+    many = partial(torch_start, "one", 10_000)
+    yield Row("symopt.torch, 10,000 tensors: first step", partial(many, "seconds"), (AtMost(2),))
+    yield Row("symopt.torch, 10,000 tensors: load_state_dict", partial(many, "load"), (AtMost(2),))
+    yield Row("symopt.torch, 10,000 tensors: memory", partial(many, "bytes"))
+    each = partial(torch_start, "each", 120, "seconds")
+    yield Row("symopt.torch, 120 optimizers of one tensor: first pass", each, (Faster(1),))
+    yield Row("200 updates compiled apart", separate_updates)
+    yield Row("import symopt", import_time, (AtMost(0.2),))
 
 
 def memory_overhead(setup: Setup) -> Outcome:
