@@ -101,8 +101,7 @@ class Parameter:
         grad = written_out(grad)
         if form.sparse and grad.is_sparse:
             # torch's documented way to read a sparse tensor without sorting it
-            indices, values = grad._indices()[0], grad._values()
-            return [SparseRows(place.values(indices, what), place.values(values, what))]
+            return [place.rows(grad._indices(), grad._values(), shape, what)]
         if form.sparse:
             every_row = torch.arange(shape[0], device=place.device)
             return [SparseRows(place.values(every_row, what), place.values(grad, what))]

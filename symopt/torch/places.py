@@ -9,11 +9,23 @@ from torch import Tensor
 
 from symopt.binding.options import Options
 from symopt.errors import DeviceError, InputError
+from symopt.graph.node import Shape
+from symopt.graph.sparse import SparseRows
+from symopt.runtime.addresses import RowsAt
 from symopt.runtime.backends.triton.arrays import DTYPES, TensorArray
 from symopt.runtime.backends.triton.device import GPU_TYPES, torch_device
 from symopt.runtime.backends.triton.memory import is_capturing
 from symopt.runtime.devices import ENVIRONMENT_VARIABLE
-from symopt.torch.tensors import HOST, as_array, copy_of, is_direct, real, require_memory, values_of
+from symopt.torch.tensors import (
+    FLOATS,
+    HOST,
+    as_array,
+    copy_of,
+    is_direct,
+    real,
+    require_memory,
+    values_of,
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,21 @@ class Place:
             return values_of(tensor, what)
         held = tensor if self.holds(tensor) else copy_of(tensor, what, self.device)
         return self.array(held.detach().contiguous(), what)
+
+    def rows(self, indices: Tensor, values: Tensor, shape: Shape, what: str) -> RowsAt | SparseRows:
+        """The parts of a sparse tensor of `shape`, which must outlive the step, as an input."""
+        count = indices.shape[1]
+        if (
+            not self.by_triton
+            and values.shape == (count, *shape[1:])
+            and values.dtype in FLOATS
+            and indices.is_contiguous()
+            and values.is_contiguous()
+            and is_direct(values)
+            and all(rows := RowsAt(indices.data_ptr(), values.data_ptr(), count))
+        ):
+            return rows
+        return SparseRows(self.values(indices[0], what), self.values(values, what))
 
     def refuse_capture(self, reason: str) -> None:
         if is_capturing(self.device):
