@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 import symopt as so
+import symopt.torch
 from benchmarks import fronts
 from benchmarks.pages import ROOT
 from benchmarks.peers import FUSED, torch_step
@@ -79,7 +80,10 @@ def first_step(count: int, cold: bool, setup: Setup) -> Outcome:
 def _under_torch(program: str, count: int, setup: Setup) -> dict[str, dict[str, float]]:
     """By contender, with a warm cache. One run serves the rows of all its measures."""
     count = count // 20 if setup.quick else count
-    _start(setup, program, SYMOPT, 10, 100)
+    params = [torch.zeros(100, requires_grad=True) for _ in range(10 if program == "one" else 1)]
+    for param in params:
+        param.grad = torch.ones(100)
+    symopt.torch.AdamW(params, device=setup.device).step()
     return {name: _start(setup, program, name, count, 100) for name in (SYMOPT, "torch")}
 
 
