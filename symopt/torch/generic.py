@@ -16,7 +16,7 @@ from symopt.graph.node import Node
 from symopt.optimizers import base
 from symopt.optimizers.groups import Grouped
 from symopt.program import Program
-from symopt.torch.averages import entries_with_weights, put_back_weights
+from symopt.torch.averages import entries_with_weights, marked, put_back_weights, unmark
 from symopt.torch.base import NO_MASKS, Compiled
 from symopt.torch.binding import Binding, Masks
 from symopt.torch.distributed import AllGather, has_peers
@@ -150,7 +150,12 @@ class Optimizer(Compiled):
         return super().__getstate__() | {"state": state}
 
     def _saved_entries(self) -> dict[Tensor, Entry]:
-        return super()._saved_entries() | entries_with_weights(self._binding, self.state)
+        swapped = entries_with_weights(self._binding, self.state)
+        return super()._saved_entries() | {t: marked(entry) for t, entry in swapped.items()}
+
+    def _load(self, state: dict[Any, Any]) -> None:
+        unmark(state)
+        super()._load(state)
 
     def _before_parts(self) -> None:
         self._inherit()

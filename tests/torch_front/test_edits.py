@@ -115,6 +115,22 @@ def test_a_dropped_optimizer_frees_its_state_at_once(front):
         gc.enable()
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_loader_that_drops_the_weights_behind_averages_is_refused(tmp_path):
+    from torch.distributed import checkpoint
+
+    ema, w = so.EMA(0.5), torch.zeros(1)
+    optimizer = symopt.torch.Optimizer([w], so.chain(so.SGD(0.1), ema), device="numpy")
+    step(optimizer, times=2)
+    with ema.apply(optimizer):
+        checkpoint.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+    loaded = copy.deepcopy(optimizer.state_dict())
+    checkpoint.load(loaded, checkpoint_id=tmp_path)
+    with pytest.raises(so.InputError, match="dcp_to_torch_save"):
+        optimizer.load_state_dict(loaded)
+    assert optimizer.state[w]["global_step"] == 2
+
+
 @pytest.mark.parametrize("way", ["model first", "optimizer first", "pickle", "edited"])
 def test_a_checkpoint_inside_apply_resumes_from_the_weights(way):
     def start():
