@@ -55,8 +55,7 @@ def from_scratch(seed: int) -> Task:
         *(nn.Linear(256, 256), nn.GELU()),
         nn.Linear(256, 256),
     )
-    text = torch.tensor(list(_text().encode()))
-    training, held_out = (part.flatten().unfold(0, 9, 1) for part in _split(text, window=512))
+    training, held_out = byte_windows(9)
 
     def loss(windows: Tensor) -> Tensor:
         with torch.autocast("cpu", torch.bfloat16):
@@ -87,6 +86,12 @@ def six_decades(seed: int) -> Task:
         lr=2e-2,
         steps=1000,
     )
+
+
+def byte_windows(length: int) -> tuple[Tensor, Tensor]:
+    """Every run of that many bytes, in the text to train on and in the rest."""
+    training, held_out = _split(torch.tensor(list(_text().encode())), window=512)
+    return training.flatten().unfold(0, length, 1), held_out.flatten().unfold(0, length, 1)
 
 
 def _text() -> str:

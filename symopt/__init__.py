@@ -44,6 +44,7 @@ from symopt.graph.graph import Graph
 from symopt.graph.indexing import lookup, one_hot
 from symopt.graph.layout import broadcast_to, reshape, transpose
 from symopt.graph.library import eigh, qr, sort_by
+from symopt.graph.matrices import as_matrix, matrix_shape, shaped_like
 from symopt.graph.networks import (
     cross_entropy,
     elu,
@@ -65,6 +66,8 @@ from symopt.graph.reductions import max, mean, min, norm, row_max, row_mean, row
 from symopt.graph.slices import concatenate
 from symopt.graph.sparse import SparseRows
 from symopt.optimizers import *  # noqa: F403
+from symopt.optimizers.rules.muon import Muon
+from symopt.optimizers.rules.shampoo import SOAP, Shampoo
 from symopt.program import Program, lower
 from symopt.runtime.executable import Executable
 from symopt.runtime.runtime import Runtime

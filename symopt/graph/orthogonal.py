@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from symopt.errors import GraphError
-from symopt.graph.functions import maximum
+from symopt.graph.functions import maximum, where
+from symopt.graph.layout import broadcast_to
 from symopt.graph.lengths import is_batched
-from symopt.graph.node import Node, Operand
+from symopt.graph.matrices import matrix_shape, on_one_rank
+from symopt.graph.node import Node, Operand, all_of
 from symopt.graph.reductions import norm
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -22,18 +24,26 @@ def orthogonalize(
 
     `x` is divided by its norm, or by `eps` if that is larger. Each step then maps every singular
     value s to `a*s + b*s**3 + c*s**5`. Muon's coefficients leave them between about 0.7 and 1.2.
+    Any other tensor is taken `as_matrix`, and rows that a sparse gradient leaves out as zeros.
     """
-    if not isinstance(x, Node) or x.ndim != 2 or is_batched(*x.shape):
-        raise GraphError(f"orthogonalize takes a matrix of a fixed shape, but got {x!r:.80}.")
+    if not isinstance(x, Node) or is_batched(*x.shape):
+        raise GraphError(f"orthogonalize takes a node of a fixed shape, but got {x!r:.80}.")
     if not isinstance(steps, int) or not 0 <= steps <= MOST_STEPS:
         raise GraphError(f"steps must be a whole number from 0 to {MOST_STEPS}, not {steps!r}.")
     if len(coefficients) != 3:
         raise GraphError(f"orthogonalize takes three coefficients, not {len(coefficients)}.")
-    x = x.graph.label(x / maximum(norm(x), eps), "normalized")
-    at_once = _STEPS_ON_ONE_GRAM if max(x.shape) >= _LEAST_ASPECT * min(x.shape) else 1
-    for done in range(0, steps, at_once):
-        x = _iterated(x, min(at_once, steps - done), *coefficients)
-    return x
+    if masks := tuple(condition for condition in x.conditions if condition.shape):
+        x = broadcast_to(where(all_of(x.graph, masks), x, 0.0), x.shape)
+    short, long = sorted(matrix_shape(x))
+    at_once = _STEPS_ON_ONE_GRAM if long >= _LEAST_ASPECT * short else 1
+
+    def iterate(matrix: Node) -> Node:
+        matrix = matrix.graph.label(matrix / maximum(norm(matrix), eps), "normalized")
+        for done in range(0, steps, at_once):
+            matrix = _iterated(matrix, min(at_once, steps - done), *coefficients)
+        return matrix
+
+    return on_one_rank(iterate, x)
 
 
 def _iterated(x: Node, steps: int, a: Operand, b: Operand, c: Operand) -> Node:

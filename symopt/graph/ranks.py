@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,6 +16,22 @@ from symopt.graph.tensor import Array, weight_of
 Gather = Callable[[Array], Array]
 
 
+class TensorRanks(Protocol):
+    """The ranks that hold the shards of a tensor of `shape`, which is cut along `axis`."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def collect(self, shard: Array, axis: int, shape: Shape, owner: int | None) -> tuple[Array]:
+        """The whole on the rank `owner`, and an empty matrix elsewhere. None means every rank."""
+
+    def hand_out(self, whole: Array, axis: int, shape: Shape, owner: int) -> tuple[Array]:
+        """This rank's shard of what `owner` gives."""
+
+
 @dataclass(frozen=True)
 class Spread:
     """With a `full_shape`, the shard of it that begins at `start` on `axis`.
@@ -27,6 +43,7 @@ class Spread:
     full_shape: Shape | None = None
     axis: int = 0
     start: int = 0
+    ranks: TensorRanks | None = None  # if the shards can be put together
 
 
 def spread_of(x: Node) -> Spread | None:

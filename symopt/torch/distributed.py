@@ -12,6 +12,7 @@ from symopt.binding.step import BoundStep
 from symopt.errors import GraphError, InputError
 from symopt.graph.ranks import Gather, Spread
 from symopt.graph.tensor import Array
+from symopt.torch.chunks import Chunks
 from symopt.torch.tensors import HOST, is_distributed, local
 
 # Whoever drops a message last frees its tensors, which takes Python's lock. If that is one of
@@ -57,11 +58,14 @@ def spread_of(param: Any, what: str, partition: Gather | None) -> Spread | None:
     offsets = param.__create_chunk_list__()[0].offsets  # as distributed checkpoints ask for them
     start = sum(offset * stride for offset, stride in zip(offsets, param.stride(), strict=True))
     axis = max(sharding.values())
+    cuts = [type(param.placements[k]) for k in sharding]
+    is_chunked = cuts == [dist.tensor.Shard] and not param.is_complex()
     return Spread(
         AllGather(tuple(map(mesh.get_group, sharding))),
         (*param.shape, 2) if param.is_complex() else tuple(param.shape),
         axis,
         offsets[axis] if len(set(sharding.values())) == 1 else start % 2**32,
+        Chunks(mesh.get_group(*sharding), torch.device(mesh.device_type)) if is_chunked else None,
     )
 
 

@@ -5,6 +5,7 @@ import datetime
 import io
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import symopt as so
 import symopt.torch
+from symopt.torch.chunks import Chunks
 from symopt.torch.distributed import AllGather
 from tests.closeness import assert_same_change
 
@@ -127,6 +129,21 @@ def fsdp_reduces_across_shards():
     assert optimizer.state[model[0].weight]["sum"].shape == (5, 1)
 
 
+def fsdp_gives_matrix_rules_whole_matrices():
+    rules = [so.chain(so.ClipByGlobalNorm(0.1), so.Muon(0.05))]
+    for rule in rules:
+        expected = alone(lambda p, rule=rule: symopt.torch.Optimizer(p, rule, device="numpy"))
+        model = sharded(network())
+        optimizer = symopt.torch.Optimizer(model.parameters(), rule)
+        with mock.patch.object(Chunks, "collect", autospec=True, side_effect=Chunks.collect) as spy:
+            weights = train(model, optimizer, range(3))
+        for ours, theirs, first in zip(weights, expected, network().parameters(), strict=True):
+            assert (ours - theirs).norm() < 1e-3 * (theirs - first).norm()
+        if rule is rules[0]:
+            owners = [call.args[-1] for call in spy.call_args_list]
+            assert sorted(owners) == sorted(3 * [k % WORLD for k in range(4)])
+
+
 def an_overflow_on_one_rank_skips_the_step_on_all():
     for kind in ("fsdp", "zero"):
         if kind == "fsdp":
@@ -173,6 +190,8 @@ def a_sharding_that_a_rule_cannot_honour_is_refused():
     for param, rule in (
         (columns, so.RowWiseAdagrad()),
         (tiles, Centred(1.0)),
+        (tiles, so.Muon()),
+        (flattened, so.Muon()),
         (flattened, so.LAMB()),
     ):
         param.grad = torch.ones_like(param)
@@ -323,6 +342,7 @@ SCENARIOS = [
     ddp_replicas_round_alike,
     fsdp_matches_torch_with_one_message_a_stage,
     fsdp_reduces_across_shards,
+    fsdp_gives_matrix_rules_whole_matrices,
     an_overflow_on_one_rank_skips_the_step_on_all,
     a_replicated_tensor_counts_once,
     a_sharding_that_a_rule_cannot_honour_is_refused,

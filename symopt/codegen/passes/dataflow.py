@@ -106,6 +106,8 @@ class Dataflow:
         self.sweep: dict[Node, RowView] = {}  # the same, and for reductions of such values
         self.family: dict[Node, Node] = {}  # the weight, or else input, that the value is about
         self.first_total: dict[Node, tuple[Node, int]] = {}  # where a reduction is first a term
+        self.from_library: set[Node] = set()  # values whose pass reads a library call's result
+        self._factors = {x for node in nodes if node.op == "product" for x in value_args(node)}
         self._blocked: set[Node] = set()  # values whose pass reads 8-bit state
         for node in nodes:
             if node.tier is Tier.HOST:
@@ -144,6 +146,8 @@ class Dataflow:
             cut = may_cut and self.is_cut(node, arg)
             if arg in self._blocked and not cut and node.op not in LOADED:
                 self._blocked.add(node)
+            if (arg.op == "library" or arg in self.from_library) and node.op not in LOADED:
+                self.from_library.add(node)
             ready = max(ready, self.ready[arg] + (STAGE_STRIDE if cut else 0))
             if family is None or family.op == "input":
                 family = self.family.get(arg, family)
@@ -186,6 +190,9 @@ class Dataflow:
         """Work that every step needs must not make a product run that only some steps do."""
         if product is None or is_thin(product):
             return True
+        is_multiple = node.op == "mul" and not all(arg.shape for arg in node.args)
+        if is_multiple and node not in self._factors and not self._factors.isdisjoint(node.args):
+            return False  # what it multiplies is stored anyway, so it needs no temporary
         flags = self._demand.get(node, ())
         if node.op == "assign":
             flags += node.assignment.conditions

@@ -103,6 +103,7 @@ class Fusion:
         self.combined: list[Node] = []  # reductions and totals whose value some pass reads
         self.exchanges: list[Node] = []  # reductions that the host continues over other processes
         self.term_of: dict[Node, tuple[Node, int]] = {}  # reductions that a total combines directly
+        self.temporaries: set[Node] = set()
         self.library: list[Node] = []  # results of library calls that something reads
         self.passes: list[Pass] = []
         self._symmetric = symmetric_products(step.nodes) if self.flow.rows else set()
@@ -170,8 +171,7 @@ class Fusion:
 
     def _add_what_is_read(self, nodes: list[Node], needed: set[Node]) -> None:
         """Add the passes that produce the reductions and temporaries which later ones load."""
-        temporaries: set[Node] = set()
-        reductions = []
+        temporaries, reductions = self.temporaries, []
         for node in reversed(nodes):
             if node.tier is Tier.HOST or (node not in needed and node not in self.term_of):
                 continue
@@ -195,7 +195,6 @@ class Fusion:
             conditions = self._conditions(node, node.args[1], node.reduction.conditions)
             result = Result("partials", node, node.args[0], conditions)
             self._add(result, self.flow.ready[node] - STAGE_STRIDE, node)
-        self.has_temporaries = bool(temporaries)
         self.combined.reverse()
         self.exchanges.reverse()
 
@@ -227,13 +226,18 @@ class Fusion:
         )
         own = None if each.split is None else RowView(each.shape, each.split, each.product)
 
+        # It may as well load its factors, and what would keep a library's results in memory.
+        factors = () if each.product is None else value_args(each.product)
+
         def children(node: Node) -> tuple[Node, ...]:
-            if rows.get(node, own) != own:
+            is_stored = node in self.temporaries and self.flow.ready[node] < each.stage
+            is_at_hand = is_stored and (node in factors or node in self.flow.from_library)
+            if rows.get(node, own) != own or (is_at_hand and not is_resident(node)):
                 each.temporaries.add(node)
             return each.operands_of(node)
 
         roots = [node for r in each.results for node in (*r.conditions, r.value, *r.key)]
-        each.nodes = postorder(roots, children if rows else each.operands_of)
+        each.nodes = postorder(roots, children if rows or self.library else each.operands_of)
         if len(each.nodes) > MOST_OPERATIONS:
             raise GraphError(
                 f"Each element of {each.results[0].node!r} takes {len(each.nodes):,} operations; "

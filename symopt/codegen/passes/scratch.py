@@ -52,7 +52,7 @@ class Scratch:
                     place = binding.places[store.operand]
                     if place.kind == "partials":
                         chunks.setdefault(place.node, {})[place] = kernel.partials(binding)
-                    elif place.kind in ("output", "snapshot"):
+                    elif place.kind == "output":
                         self.sizes[self.locate(place)[0]] = size_in_bytes(place.node)
         for node, counts in chunks.items():
             self._reserve(Place("partials", node), 0)
@@ -84,19 +84,23 @@ class Scratch:
         if place.kind == "part":
             is_input = place.node.op == "input"
             return Region("input" if is_input else "variable", place.node, place.position or 0), 0
-        if place.kind == "temporary":
+        if place.kind == "temporary" or place.kind == "snapshot":
             return self._temporaries[place]
         return Region(place.kind, place.node), 0
 
     def _place_temporaries(self, works: list[Work], workspace: Workspace) -> None:
         slots, sizes = shared_slots(works, workspace.offsets)
-        self.sizes |= {Region("temporary", slot): size for slot, size in sizes.items()}
-        self._temporaries |= {p: (Region("temporary", slot), 0) for p, slot in slots.items()}
+        self.sizes |= {_region_of(slot): size for slot, size in sizes.items()}
+        self._temporaries |= {p: (_region_of(slot), 0) for p, slot in slots.items()}
         if workspace.offsets:
-            region = Region("temporary", next(iter(workspace.offsets)).node)
+            region = _region_of(next(iter(workspace.offsets)))
             self.sizes[region] = workspace.size
             self._temporaries |= {p: (region, offset) for p, offset in workspace.offsets.items()}
 
     def _reserve(self, place: Place, size: int) -> None:
         self._offsets[place] = self.sizes[REDUCTIONS] + -self.sizes[REDUCTIONS] % 16
         self.sizes[REDUCTIONS] = self._offsets[place] + size
+
+
+def _region_of(slot: Place) -> Region:
+    return Region("snapshot" if slot.kind == "snapshot" else "temporary", slot.node)

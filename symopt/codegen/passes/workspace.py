@@ -44,14 +44,15 @@ def take_turns(
     largest_buffer: int | None,
 ) -> Workspace:
     """Moves stages, unless all temporaries fit the limit at once."""
-    if not fusion.has_temporaries:
+    if not fusion.temporaries:
         return Workspace(0, {})
     works: list[Work] = [*(binding for _, binding in passes), *calls]
     tensors = (p.node for work in works for p in work.places if p.kind in ("variable", "input"))
     largest = max((size_in_bytes(x) for x in tensors if not is_batched(x.size)), default=0)
     limit = max(_LARGEST_TENSORS * largest, _LEAST_LIMIT)
     by_turn = any(call.routine.turn is not None for call in calls)
-    if _layout(works).size <= limit and not by_turn:
+    sizes = shared_slots(works)[1].values()
+    if sum(size for size in sizes if not is_batched(size)) <= limit and not by_turn:
         return Workspace(0, {})
     tasks = [_task(*each) for each in passes] + [_Task(c, c.reads, c.writes) for c in calls]
     tasks.sort(key=lambda task: -task.work.stage)
@@ -145,38 +146,53 @@ def _owned(tasks: list[_Task], fusion: Fusion, deep: set[Owner]) -> dict[Owner, 
 
 
 def _layout(works: Iterable[Work]) -> Workspace:
-    """Of those temporaries whose size is fixed."""
-    slots, sizes = shared_slots(works)
-    starts, end = {}, 0
-    for slot, size in sizes.items():
-        if not is_batched(size):
-            starts[slot], end = end, end + size + -size % _ALIGNMENT
-    return Workspace(end, {place: starts[slot] for place, slot in slots.items() if slot in starts})
+    """Largest first, each temporary of a fixed size takes the lowest gap that lasts its life."""
+    lives = {p: life for p, life in _lives(works).items() if not is_batched(p.node.size)}
+    spans: dict[Place, tuple[int, int]] = {}
+    by_stage: dict[int, list[tuple[int, int]]] = {}
+    for place in sorted(lives, key=lambda place: -size_in_bytes(place.node)):
+        size, start = -(-size_in_bytes(place.node) // _ALIGNMENT) * _ALIGNMENT, 0
+        for begin, end in sorted({x for stage in lives[place] for x in by_stage.get(stage, ())}):
+            if begin >= start + size:
+                break
+            start = max(start, end)
+        spans[place] = start, start + size
+        for stage in lives[place]:
+            by_stage.setdefault(stage, []).append(spans[place])
+    size = max((end for _, end in spans.values()), default=0)
+    return Workspace(size, {place: start for place, (start, _) in spans.items()})
+
+
+def _lives(works: Iterable[Work]) -> dict[Place, range]:
+    """The stages from each temporary's writer to its last reader, in the order of the writers."""
+    lives: dict[Place, range] = {}
+    for work in sorted(works, key=lambda work: work.stage):
+        for place in work.places:
+            if place.kind in ("temporary", "snapshot"):
+                first = lives[place].start if place in lives else work.stage
+                lives[place] = range(first, work.stage + 1)
+    return lives
 
 
 def shared_slots(
     works: Iterable[Work], placed: Container[Place] = ()
-) -> tuple[dict[Place, Node], dict[Node, int]]:
+) -> tuple[dict[Place, Place], dict[Place, int]]:
     """A temporary takes the memory of one whose last reader's stage is over.
 
     Returns the slot of each that is not yet `placed`, named by its first user, and their sizes.
     """
-    stages: dict[Place, list[int]] = {}
-    for work in sorted(works, key=lambda work: work.stage):
-        for place in work.places:
-            if place.kind == "temporary" and place not in placed:
-                stages.setdefault(place, []).append(work.stage)
-    slots: dict[Place, Node] = {}
-    sizes: dict[Node, int] = {}
-    busy: list[tuple[int, int, Node]] = []
-    free: dict[int, list[tuple[int, int, Node]]] = {}  # by power of the batch size, ascending
+    stages = {place: life for place, life in _lives(works).items() if place not in placed}
+    slots: dict[Place, Place] = {}
+    sizes: dict[Place, int] = {}
+    busy: list[tuple[int, int, Place]] = []
+    free: dict[int, list[tuple[int, int, Place]]] = {}  # by power of the batch size, ascending
     for number, (place, used) in enumerate(stages.items()):
         while busy and busy[0][0] < used[0]:
             _, order, slot = heapq.heappop(busy)
             factor, power = monomial(sizes[slot])
             bisect.insort(free.setdefault(power, []), (factor, order, slot))
         factor, power = monomial(size := size_in_bytes(place.node))
-        slot, held = place.node, -1
+        slot, held = place, -1
         if spare := free.get(power):
             held, _, slot = spare.pop(min(bisect.bisect(spare, (factor,)), len(spare) - 1))
         if held < factor:
