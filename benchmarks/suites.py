@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import costs, iteration, torch_gpu
+from benchmarks import adaptive, costs, iteration, torch_gpu
 from benchmarks.dense import dense_row
 from benchmarks.loops import loop_row
 from benchmarks.peers import (
@@ -213,6 +213,7 @@ SUITES = {
     "workers": Suite("Several workers", list(_workers())),
     "costs": Suite("Starting, memory and checkpoints", list(_costs())),
     "rules": Suite("Every rule", list(_rules())),
+    "adaptive": Suite("Adafactor and Prodigy", list(adaptive.rows())),
     "iteration": Suite("The whole iteration", list(iteration.usual_rows())),
     "iteration-sweep": Suite("Iterations of every size", list(iteration.sweep_rows()), True),
     "triton": Suite("torch's tensors on a GPU", list(torch_gpu.rows())),

@@ -2,12 +2,14 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from symopt.binding.arrays import FLOATS, one_for_each
+from symopt.binding.inputs import further_values
 from symopt.binding.layout import Order, order_bound
 from symopt.binding.options import Options
 from symopt.binding.specs import WeightSpec
@@ -18,7 +20,7 @@ from symopt.graph.node import BOOL, Node
 from symopt.graph.settings import Setting
 from symopt.optimizers.base import Optimizer
 from symopt.runtime.executable import Executable
-from symopt.runtime.feeds import is_device_array
+from symopt.runtime.feeds import checked_feed, is_device_array
 from symopt.runtime.runtime import Runtime
 
 
@@ -44,11 +46,15 @@ class BoundStep:
         grads = [self._gradient(w, spec) for w, spec in zip(self.weights, specs, strict=True)]
         self.updates = optimizer.make_multiple(self.weights, grads, graph)
         for name, node in graph.inputs.items():
-            if node not in self._fed_for:
+            if node not in self._fed_for and node not in graph.step_inputs:
                 raise GraphError(
-                    f"The rule makes the input {name!r}, but only gradients are fed here. Declare "
-                    "a so.Hyper for a number that changes, or feed the input through so.Runtime."
+                    f"The rule makes the input {name!r}, but only gradients are fed here, and what "
+                    "graph.step_input makes. Use that, or a so.Hyper for a number that changes."
                 )
+        self._inputs = [*self._fed_for, *graph.step_inputs]
+        self._fed_for |= {
+            n: n.tensor.owner for n in graph.step_inputs if n.tensor.owner is not None
+        }
         self.state = state_by_weight(graph, self.weights, self._fed_for)
         self._outputs = self._wanted_outputs()
 
@@ -106,14 +112,14 @@ class BoundStep:
         self._permuted = [
             (position, node, orders[self._fed_for[node]])
             for position, node in enumerate(inputs)
-            if self._fed_for[node] in orders and node.shape
+            if self._fed_for.get(node) in orders and node.shape
         ]
         return executable
 
     @cached_property
     def used(self) -> list[int] | None:
         """The positions of the inputs that the step reads, if not all: a frozen weight's is not."""
-        positions = {node: position for position, node in enumerate(self._fed_for)}
+        positions = {node: position for position, node in enumerate(self._inputs)}
         inputs = self.executable.step.inputs
         return None if len(inputs) == len(positions) else [positions[node] for node in inputs]
 
@@ -128,9 +134,13 @@ class BoundStep:
             self._revision = revision
         return True
 
-    def run(self, values: list[Any]) -> dict[str, Any]:
+    def run(self, values: list[Any], inputs: Any = None) -> dict[str, Any]:
         """Step on each weight's gradients followed by its mask. Returns what the rules expose."""
         executable = self.executable
+        if inputs is not None or self.graph.step_inputs:
+            pairs = zip(self._inputs, values, strict=False)
+            fed = {self._fed_for[n] for n, value in pairs if value is not None and n.dtype != BOOL}
+            values = [*values, *self.further_feeds(inputs, fed)]
         if self.used is not None:
             values = [values[position] for position in self.used]
         if self._permuted:
@@ -139,6 +149,20 @@ class BoundStep:
                 values[position] = _packed(values[position], node, order)
         outputs = executable.run(values)
         return self.report(outputs) if outputs else {}
+
+    def further_feeds(self, inputs: Any, stepped: Collection[Node]) -> list[Any]:
+        """What follows the gradients, checked, from the `inputs` of `Stepper.step`."""
+        names = [weight.name for weight in self.weights]
+
+        def by_weight(values: Any, what: str) -> dict[str, Any]:
+            return dict(zip(names, one_for_each(names, values, what), strict=True))
+
+        feeds = []
+        for node, value in further_values(self.graph, inputs, by_weight, stepped).items():
+            if isinstance(value, np.ndarray | np.generic) and value.dtype in FLOATS:
+                value = np.asanyarray(value, node.dtype)  # unlike a gradient's, its dtype is fixed
+            feeds.append(None if value is None else checked_feed(node, value))
+        return feeds
 
     def report(self, outputs: list[Any]) -> dict[str, Any]:
         report: dict[str, Any] = {}

@@ -23,6 +23,7 @@ from symopt.runtime.feeds import checked_feed
 from symopt.runtime.runtime import Runtime
 
 Tensors = Sequence[Any] | Mapping[Any, Any]
+Inputs = Mapping[str, Any] | None
 
 
 class Stepper:
@@ -47,28 +48,31 @@ class Stepper:
         params: Tensors = self._bound.params
         return params
 
-    def step(self, grads: Tensors | None = None, *, masks: Tensors | None = None) -> dict[str, Any]:
+    def step(
+        self, grads: Tensors | None = None, *, masks: Tensors | None = None, inputs: Inputs = None
+    ) -> dict[str, Any]:
         """Update the weights, and return what the rules expose, such as "grad_norm".
 
         `grads` is a list, or a dict that may leave weights out. Each is an array, `SparseRows`,
         `Outer`, or None to skip it. `masks` gives some weights a boolean for each row to update.
         After `accumulate`, the step is on the mean of the micro-batches, `grads` among them.
+        `inputs` has, by name, what the rule takes beside gradients: one value, or like `grads`.
         """
         bound = self._bound
         with self._lock:
             bound.refresh()
             if grads is None or self._accumulator.count:
-                return self._step_on_accumulated(grads, masks)
+                return self._step_on_accumulated(grads, masks, inputs)
             values = one_for_each(bound.names, grads)
             if bound.step is self._plain_step and masks is None:
                 try:
-                    return bound.step.run(values)
+                    return bound.step.run(values, inputs)
                 except InputError:
                     pass  # nothing has changed, and the gradients may only need another step
-            return self._step([values], masks, 1)
+            return self._step([values], masks, 1, inputs)
 
     def step_on_mean(
-        self, parts: Sequence[Tensors], *, masks: Tensors | None = None
+        self, parts: Sequence[Tensors], *, masks: Tensors | None = None, inputs: Inputs = None
     ) -> dict[str, Any]:
         """Step on the mean of several sets of gradients, added in order within the update's pass.
 
@@ -80,7 +84,7 @@ class Stepper:
             self._refuse_midway("step_on_mean")
             self._bound.refresh()
             sets = [one_for_each(self._bound.names, grads) for grads in parts]
-            return self._step(sets, masks, len(parts))
+            return self._step(sets, masks, len(parts), inputs)
 
     def accumulate(self, grads: Tensors) -> None:
         """Add a micro-batch's gradients to those that the next `step` takes the mean of."""
@@ -153,7 +157,9 @@ class Stepper:
                 "call step or discard first."
             )
 
-    def _step_on_accumulated(self, grads: Tensors | None, masks: Tensors | None) -> dict[str, Any]:
+    def _step_on_accumulated(
+        self, grads: Tensors | None, masks: Tensors | None, inputs: Inputs
+    ) -> dict[str, Any]:
         accumulator, bound = self._accumulator, self._bound
         if grads is not None:
             # A sum cannot be undone, so what would refuse the step must do so first.
@@ -164,11 +170,13 @@ class Stepper:
                 if mask is not None:
                     form_of(spec, grad, mask, bound.options)
                     checked_feed(Graph().input(spec.shape[:1], bool, f"mask of {spec.name}"), mask)
+            pairs = zip(bound.step.weights, one_for_each(bound.names, grads), strict=True)
+            bound.step.further_feeds(inputs, {w for w, grad in pairs if grad is not None})
             self.accumulate(grads)
         if not accumulator.count:
             raise InputError("step needs gradients, unless some were given to accumulate.")
         with accumulator.cleared_if_interrupted():
-            report = self._step([accumulator.totals(bound.names)], masks, accumulator.count)
+            report = self._step([accumulator.totals(bound.names)], masks, accumulator.count, inputs)
             accumulator.clear()
         return report
 
@@ -176,7 +184,9 @@ class Stepper:
         names = self._bound.names
         return [None] * len(names) if masks is None else one_for_each(names, masks, "masks")
 
-    def _step(self, parts: list[list[Any]], masks: Tensors | None, count: int) -> dict[str, Any]:
+    def _step(
+        self, parts: list[list[Any]], masks: Tensors | None, count: int, inputs: Inputs
+    ) -> dict[str, Any]:
         """The general step: finds the form of each gradient, and the step for them."""
         bound = self._bound
         specs = []
@@ -195,7 +205,7 @@ class Stepper:
             bound.rebuild(specs, divisor)
         self._plain_step = None
         self._parts.assign(float(count))
-        report = bound.step.run(values)
+        report = bound.step.run(values, inputs)
         if count == 1 and len(values) == len(specs):
             self._plain_step = bound.step
         return report

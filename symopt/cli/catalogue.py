@@ -7,7 +7,8 @@ from typing import Any
 
 from symopt import optimizers
 from symopt.errors import SettingError, near_matches
-from symopt.optimizers.config import bare_name
+from symopt.optimizers.component import Component
+from symopt.optimizers.config import bare_name, subclasses
 from symopt.optimizers.declarations import REQUIRED, Hyper, Option
 from symopt.optimizers.schedules import Schedule
 
@@ -45,7 +46,8 @@ def catalogue() -> dict[str, type]:
 
 def find(name: str) -> type:
     known = catalogue() | {"Chain": optimizers.Chain}
-    for each, cls in known.items():
+    own = (cls for cls in subclasses(Component) if not cls.__module__.startswith("symopt."))
+    for each, cls in [*known.items(), *reversed([(cls.__name__, cls) for cls in own])]:
         if bare_name(each) == bare_name(name):
             return cls
     raise SettingError(f"Nothing is named {name!r:.80}. {near_matches(name[:80], known)}")

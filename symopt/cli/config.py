@@ -7,11 +7,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from symopt.cli.imports import imported
 from symopt.cli.values import construct, parse_value, plain_name
 from symopt.errors import SettingError
 from symopt.optimizers import Optimizer, create
 
 _MOST_BYTES = 16 << 20
+_OWN = re.compile(r"([^()]+):(\w+)(\(.*\))?", re.DOTALL)  # module:Class, perhaps with arguments
 # What these hold is kept as it is written: names, and equations.
 _VERBATIM = ("type", "schedule", "weights", "step_variable", "counter", "sympy", "python")
 
@@ -20,6 +22,8 @@ def read_optimizer(spec: str, settings: dict[str, Any]) -> Optimizer:
     """`settings` take precedence over a file's or a call's."""
     if Path(spec).suffix.lower() in (".toml", ".json"):
         made = _from_file(Path(spec), settings)
+    elif own := _OWN.fullmatch(spec.strip()):
+        made = _from_module(own[1], own[2], own[3], settings)
     elif "(" in spec:
         made = parse_value(spec)
         if isinstance(made, Optimizer):
@@ -36,6 +40,23 @@ def read_optimizer(spec: str, settings: dict[str, Any]) -> Optimizer:
             "'chain(ClipByGlobalNorm(1.0), AdamW())'."
         )
     return made
+
+
+def _from_module(module: str, name: str, call: str | None, settings: dict[str, Any]) -> Any:
+    found = imported(module, name)
+    if isinstance(found, type) and issubclass(found, Optimizer):
+        if call is None:
+            return construct(found, **_spelled_as(found, settings))
+        found = parse_value(name + call, {name: found})
+    elif call is not None:
+        return None
+    if isinstance(found, Optimizer):
+        found.set(**_spelled_as(found, settings))
+    return found
+
+
+def _spelled_as(rule: Optimizer | type[Optimizer], settings: dict[str, Any]) -> dict[str, Any]:
+    return {k if k in rule.declared else plain_name(k): v for k, v in settings.items()}
 
 
 def _from_file(path: Path, settings: dict[str, Any]) -> Any:

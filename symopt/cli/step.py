@@ -8,8 +8,9 @@ from os.path import isfile
 from typing import Any
 
 from symopt.cli.config import read_optimizer
+from symopt.cli.imports import import_module
 from symopt.cli.tensors import DTYPES, Weight, model_weights, parse_shape
-from symopt.cli.values import parse_settings
+from symopt.cli.values import construct, parse_settings, plain_name
 from symopt.errors import InputError, near_matches
 from symopt.graph.graph import Graph
 from symopt.graph.node import Node
@@ -27,8 +28,8 @@ def add_command(commands: Any, name: str, summary: str, description: str, exampl
     )
     parser.add_argument(
         "optimizer",
-        help="a name from `symopt list`, a .toml or .json config, or a call such as "
-        "'chain(ClipByGlobalNorm(1.0), AdamW())'",
+        help="a name from `symopt list`, a .toml or .json config, a call such as "
+        "'chain(ClipByGlobalNorm(1.0), AdamW())', or your own rule as module:Class",
     )
     parser.add_argument(
         "settings",
@@ -36,6 +37,22 @@ def add_command(commands: Any, name: str, summary: str, description: str, exampl
         default=[],
         metavar="NAME=VALUE",
         help="such as lr=1e-3, betas=0.9,0.95, state_dtype=8bit or 'lr=CosineDecay(1e-3, 1000)'",
+    )
+    parser.add_argument(
+        "--import",
+        action="append",
+        default=[],
+        dest="modules",
+        metavar="MODULE",
+        help="run this module or .py file first, so that calls and configs can name its classes",
+    )
+    parser.add_argument(
+        "--group",
+        action="append",
+        nargs="+",
+        default=[],
+        metavar=("WEIGHTS", "NAME=VALUE"),
+        help="settings for the weights that match, such as '*.weight' optimizer=Muon lr=0.02",
     )
     weights = parser.add_argument_group("weights")
     weights.add_argument(
@@ -78,12 +95,20 @@ def build_step(options: argparse.Namespace, default_shape: str | None) -> tuple[
     # --model takes every word after it, settings included.
     late = [word for word in options.model if re.match(r"[\w-]+=", word) and not isfile(word)]
     options.model = [word for word in options.model if word not in late]
+    for module in options.modules:
+        import_module(module)
     try:
         optimizer = read_optimizer(options.optimizer, parse_settings(options.settings + late))
     except OverflowError:
         raise InputError("A setting is too large for a float.") from None
     weights = _weights(options, default_shape)
-    sparse = _matching(options.sparse, [weight.name for weight in weights])
+    names = [weight.name for weight in weights]
+    sparse = _matching("--sparse", options.sparse, names)
+    for pattern, *settings in options.group:
+        values = {plain_name(name): value for name, value in parse_settings(settings).items()}
+        if isinstance(values.get("optimizer"), str):
+            values["optimizer"] = construct(values["optimizer"])
+        optimizer.configure(sorted(_matching("--group", [pattern], names)), **values)
     graph, variables, grads = Graph(), [], []
     if optimizer.step_variable is not None:
         graph.variable(0, optimizer.step_variable)
@@ -108,13 +133,13 @@ def _weights(options: argparse.Namespace, default_shape: str | None) -> list[Wei
     return weights
 
 
-def _matching(patterns: list[str], names: list[str]) -> set[str]:
+def _matching(option: str, patterns: list[str], names: list[str]) -> set[str]:
     matched: set[str] = set()
     for pattern in patterns:
         found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
         if not found:
             raise InputError(
-                f"--sparse {pattern!r} names no weight. {near_matches(pattern, names)}"
+                f"{option} {pattern!r} names no weight. {near_matches(pattern, names)}"
             )
         matched.update(found)
     return matched

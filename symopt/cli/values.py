@@ -2,6 +2,8 @@
 
 import ast
 import warnings
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from symopt.cli.catalogue import find
@@ -29,22 +31,23 @@ def parse_settings(arguments: list[str]) -> dict[str, Any]:
     return settings
 
 
-def parse_value(text: str) -> Any:
+def parse_value(text: str, own: Mapping[str, type] | None = None) -> Any:
     """Nothing is evaluated: a call can only name a schedule, a transform or an optimizer.
 
-    Other text stays text, for the setting that gets it to accept or to refuse.
+    Other text stays text, for the setting that gets it to accept or to refuse. `own` has the
+    user's classes by name, for the outermost call.
     """
     text = text.strip()
     if len(text) > _LONGEST:
         raise SettingError(f"A value has {len(text):,} characters; the limit is {_LONGEST:,}.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _value(ast.parse(text, mode="eval").body)
+            return _value(ast.parse(text, mode="eval").body, own or {})
     except (SyntaxError, UnicodeError, RecursionError, MemoryError):
         return text
 
 
-def _value(node: ast.expr) -> Any:
+def _value(node: ast.expr, own: Mapping[str, type] = MappingProxyType({})) -> Any:
     match node:
         case ast.Constant(value=None | int() | float() | str() as value):
             return value
@@ -59,12 +62,12 @@ def _value(node: ast.expr) -> Any:
             keywords = {plain_name(each.arg or "**"): _value(each.value) for each in node.keywords}
             if len(keywords) < len(node.keywords):
                 raise SettingError(f"{name} is given one setting twice.")
-            return construct(name, *map(_value, node.args), **keywords)
+            return construct(own.get(name, name), *map(_value, node.args), **keywords)
     raise SyntaxError
 
 
-def construct(name: str, /, *args: Any, **keywords: Any) -> Any:
-    cls = find(name)
+def construct(name: str | type, /, *args: Any, **keywords: Any) -> Any:
+    cls = find(name) if isinstance(name, str) else name
     try:
         return cls(*args, **keywords)
     except (TypeError, OverflowError) as error:

@@ -6,7 +6,7 @@ from typing import Any
 from symopt.errors import GraphError, StructureError, near_matches
 from symopt.graph import reductions
 from symopt.graph.elementwise import elementwise, raised
-from symopt.graph.indexing import lookup
+from symopt.graph.functions import not_equal, where
 from symopt.graph.layout import reshape, transpose
 from symopt.graph.node import (
     BOOL,
@@ -32,11 +32,12 @@ from symopt.graph.operators import Functions
 from symopt.graph.products import matmul
 from symopt.graph.ranks import Spread
 from symopt.graph.settings import Assumption, Cell, Setting
+from symopt.graph.slices import subscript
 from symopt.graph.state import Owner, States
 from symopt.graph.tensor import weight_of
 
 _FUNCTIONS = Functions(
-    elementwise, raised, matmul, lookup, reshape, transpose, reductions.sum, reductions.mean
+    elementwise, raised, matmul, subscript, reshape, transpose, reductions.sum, reductions.mean
 )
 
 
@@ -119,17 +120,23 @@ class Graph(States):
         """
         if not self._counts and not self._first_values:
             return
-        updated = {assign.assignment.variable for assign in self.history[since:]}
+        last = {assign.assignment.variable: assign for assign in self.history[since:]}
         covering = {self._target(weight): [grad] for weight, grad in grads.items()}
         for weight, grad in [*covering.items(), (None, [])]:
             for implied in (self._counts, self._first_values):
                 own = implied.get(weight, {})
                 for variable in [v for v, (by, _) in own.items() if owner in (None, by)]:
                     _, new = own.pop(variable)
-                    if variable not in updated:
-                        self._assign(
-                            variable, new, for_count(variable, joint_conditions([*grad, new]))
-                        )
+                    conditions = for_count(variable, joint_conditions([*grad, new]))
+                    if variable not in last:
+                        self._assign(variable, new, conditions)
+                    elif implied is self._first_values:
+                        self._keep_first_value(last[variable], new, conditions)
+
+    def _keep_first_value(self, update: Node, first: Node, conditions: tuple[Node, ...]) -> None:
+        """State must start at its first step, even if its `update` does not happen in that one."""
+        if any(c not in conditions for c in update.assignment.conditions):
+            self._assign(update, where(not_equal(update, update), first, update), conditions)
 
     def undo(self, assign: Node, flag: Node) -> Node:
         """A further update that, where `flag` holds, keeps the value from before the step."""

@@ -50,6 +50,7 @@ _Implied = dict[Node | None, dict[Node, tuple[Owner, Node]]]
 class States(Variables):
     def __init__(self, functions: Functions) -> None:
         super().__init__(functions)
+        self.step_inputs: dict[Node, bool] = {}  # what rules take beside gradients: is it optional?
         self._stages: dict[tuple[str, str], Owner] = {}
         self._storage: dict[Node, Storage] = {}  # by weight
         self._counts: _Implied = {}
@@ -112,6 +113,33 @@ class States(Variables):
         self._first_values.setdefault(weight, {})[variable] = (owner, self._started[variable])
         return self._started[variable]
 
+    def step_input(
+        self,
+        weight: Node | None,
+        name: str,
+        *,
+        shape: Iterable[int] | None = None,
+        optional: bool = False,
+    ) -> Node:
+        """The input `weight/name`, in the weight's shape, or with None the scalar input `name`.
+
+        A step may go without an `optional` one, and then skips the updates computed from it.
+        """
+        weight = None if weight is None else self._target(weight)
+        full_name = name if weight is None else f"{weight.name}/{name}"
+        default = () if weight is None else weight.shape
+        wanted = default if shape is None else checked_shape(full_name, shape)
+        node = self.inputs.get(full_name)
+        if node not in self.step_inputs:
+            dtype = _precision([weight] if weight is not None else self._storage)
+            tensor = Tensor(self._new_name(full_name, "input"), name, dtype, owner=weight)
+            node = self._input(tensor, wanted)
+            self.step_inputs[node] = optional
+        assert node is not None
+        if (node.shape, self.step_inputs[node]) != (wanted, optional):
+            raise GraphError(f"The input {node!r} exists with another shape or `optional`.")
+        return node
+
     def counter(self, owner: Owner, weight: Node | None, slot: str) -> Node:
         """An integer that starts at 0: for one weight, or with `None` for the owner as a whole."""
         weight = None if weight is None else self._target(weight)
@@ -151,8 +179,8 @@ class States(Variables):
         shape = extent if isinstance(extent, tuple) else ()
         if weight is not None and extent in ("element", "row"):
             shape = weight.shape if extent == "element" else row_shape(weight.shape)
-        model = weight if like is None else like
-        precision = FLOAT64 if extent == "step" else FLOAT32 if model is None else model.precision
+        models = [like] if like is not None else [weight] if weight is not None else self._storage
+        precision = FLOAT64 if extent == "step" else _precision(models)
         fill, snapshot, kept = 0.0, None, kind
         if isinstance(initial, Node):
             fill, kept = math.nan, "exact"  # 8 bits cannot hold NaN
@@ -243,6 +271,10 @@ class States(Variables):
         if name in self.inputs or (known is not None and known.tensor.role != slot):
             raise GraphError(f"The name {name!r} is needed for optimizer state; rename the tensor.")
         return name
+
+
+def _precision(tensors: Iterable[Node]) -> DType:
+    return FLOAT64 if any(tensor.precision == FLOAT64 for tensor in tensors) else FLOAT32
 
 
 def _require_fit(name: str, given: Shape, shape: Shape) -> None:

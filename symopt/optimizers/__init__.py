@@ -8,10 +8,12 @@ from symopt.optimizers.config import create
 from symopt.optimizers.declarations import Hyper, Option
 from symopt.optimizers.groups import Group
 from symopt.optimizers.rule import Rule
+from symopt.optimizers.rules.adafactor import Adafactor
 from symopt.optimizers.rules.adagrad import Adagrad, RowWiseAdagrad
 from symopt.optimizers.rules.adam import Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam
 from symopt.optimizers.rules.averaged import ASGD, ScheduleFreeAdamW
 from symopt.optimizers.rules.layerwise import LAMB, LARS
+from symopt.optimizers.rules.prodigy import Prodigy
 from symopt.optimizers.rules.proximal import FTRL, ProximalAdagrad, ProximalGD
 from symopt.optimizers.rules.rmsprop import Adadelta, DecayedAdagrad, RMSprop
 from symopt.optimizers.rules.sgd import SGD, Momentum, Nesterov
@@ -53,6 +55,7 @@ __all__ = [
     "SGD",
     "AdEMAMix",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -76,6 +79,7 @@ __all__ = [
     "Option",
     "Penalty",
     "PolynomialDecay",
+    "Prodigy",
     "ProximalAdagrad",
     "ProximalGD",
     "RAdam",

@@ -78,7 +78,7 @@ def _check_size(config: object) -> None:
 
 def find_class(name: object, base: type[_T]) -> type[_T]:
     """symopt's class of this name, or else the user's newest."""
-    classes = sorted(_subclasses(base), key=lambda cls: cls.__module__.startswith("symopt."))
+    classes = sorted(subclasses(base), key=lambda cls: cls.__module__.startswith("symopt."))
     by_name = {cls.__name__: cls for cls in classes if _is_usable(cls)}
     found = {bare_name(known): cls for known, cls in by_name.items()}.get(bare_name(name))
     if found is None:
@@ -86,10 +86,10 @@ def find_class(name: object, base: type[_T]) -> type[_T]:
     return found
 
 
-def _subclasses(base: type[_T]) -> Iterator[type[_T]]:
+def subclasses(base: type[_T]) -> Iterator[type[_T]]:
     for cls in base.__subclasses__():
         yield cls
-        yield from _subclasses(cls)
+        yield from subclasses(cls)
 
 
 def _is_usable(cls: type) -> bool:

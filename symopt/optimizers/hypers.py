@@ -79,7 +79,8 @@ class Hypers:
 
     def _node(self, hyper: Hyper, setting: Setting, position: int | None) -> Node:
         graph, interval = self._scope.graph, hyper.intervals[position or 0]
-        label = hyper.name if position is None else f"{hyper.name.removesuffix('s')}{position + 1}"
+        singular = hyper.name if hyper.name == "eps" else hyper.name.removesuffix("s")
+        label = hyper.name if position is None else f"{singular}{position + 1}"
         value = setting.value if position is None else setting.value[position]
         if isinstance(value, float):
             node = graph.hyper(setting, position)

@@ -82,8 +82,16 @@ def _conditions(assign: Node) -> list[Node]:
 def _operands(node: Node) -> list[Node]:
     if _is_mean(node):
         return _operands(node.args[0])
+    if _is_first_value(node):
+        return [node.args[2], _shown(node.args[1])]
     shown = {"reduce": node.args[:1], "assign": node.args[1:2]}.get(node.op, node.args)
     return [_shown(arg) for arg in shown]
+
+
+def _is_first_value(node: Node) -> bool:
+    """Whether it is state that starts from a node, and is NaN until then."""
+    is_choice = node.op == "where" and node.args[0].op == "not_equal"
+    return is_choice and node.args[0].args == (node.args[2],) * 2 and node.args[2].op == "variable"
 
 
 def _is_mean(node: Node) -> bool:
@@ -184,6 +192,8 @@ class _Printer:
                 return notation.number(constant_value(node))
             case "size" | "batch" | "present" | "indexed_rows":
                 return notation.symbol(node.op)
+            case "where" if _is_first_value(node):
+                return notation.function("start", args)
             case "div" if _is_mean(node):
                 return notation.function(node.args[0].op.replace("reduce", "mean"), args)
             case "product":
@@ -218,7 +228,7 @@ class _Printer:
 
 def _leaf_names(nodes: list[Node], labels: dict[Node, str]) -> dict[Node, str]:
     """Short names, made longer where two things in one equation would share one."""
-    is_model = any(node.op in ("product", "lookup", "one_hot", "batch") for node in nodes)
+    is_model = any(node.op in ("lookup", "one_hot", "batch") for node in nodes)
     mixes_weights, mixes_inputs = (is_model or _mixes(nodes, op) for op in ("variable", "input"))
     names: dict[Node, tuple[str, str]] = {}  # with the stage that each belongs to
     for node in nodes:
@@ -227,7 +237,9 @@ def _leaf_names(nodes: list[Node], labels: dict[Node, str]) -> dict[Node, str]:
             is_stage = dot and stage.isidentifier()
             names[node] = (stage if is_stage else "", labels.get(node, name or stage))
         elif node.op == "input":
-            names[node] = ("", node.name if mixes_inputs or node.tensor.role != "grad" else "g")
+            role = node.tensor.role
+            short = "g" if role == "grad" else role if node.tensor.owner is not None else node.name
+            names[node] = ("", node.name if mixes_inputs else short)
     for node in nodes:
         variable = node.assignment.variable if node.op == "assign" else node
         if variable.op == "variable":
@@ -261,7 +273,9 @@ def _mixes(nodes: list[Node], op: str) -> bool:
     for node in nodes:
         leaf = node.assignment.variable if node.op == "assign" else node
         found = {sources[operand] for operand in _operands(node) if operand in sources}
-        if leaf.op == op and _is_float(weight_of(leaf)):
+        if leaf.op == op and _is_float(leaf) and leaf.tensor.role in ("weight", "grad"):
+            found.add(leaf)
+        elif leaf.op == op == "variable" and leaf.tensor.owner is not None:
             found.add(weight_of(leaf))
         if node.op != "total" and found:
             if len(found) > 1:

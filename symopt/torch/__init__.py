@@ -8,6 +8,7 @@ from symopt.torch.dropins import (
     ASGD,
     SGD,
     Adadelta,
+    Adafactor,
     Adagrad,
     Adam,
     Adamax,
@@ -26,6 +27,7 @@ __all__ = [
     "ASGD",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -46,6 +48,6 @@ if not TYPE_CHECKING:  # so that type checkers still see misspelt names
         rule, advice = getattr(_rules, name, None), ""
         if isinstance(rule, type) and issubclass(rule, _rules.Optimizer):
             advice = f" Use symopt.torch.Optimizer(parameters, symopt.{name}(...))."
-        elif name in ("Adafactor", "LBFGS", "Muon"):
+        elif name in ("LBFGS", "Muon"):
             advice = f" Use torch.optim.{name}."
         raise AttributeError(f"module 'symopt.torch' has no attribute {name!r}.{advice}")

@@ -20,6 +20,7 @@ from symopt.torch import checkpoints, places
 from symopt.torch.binding import Binding, Masks
 from symopt.torch.coded import unguarded
 from symopt.torch.device_scalars import with_host_counts
+from symopt.torch.inputs import Inputs, refuse_inputs
 from symopt.torch.parameters import SeveralDevicesError
 from symopt.torch.recipe import Recipe
 from symopt.torch.report import Report, read
@@ -71,17 +72,26 @@ class Compiled(torch.optim.Optimizer):
         own = (self.register_step_pre_hook, self.register_step_post_hook)
         return list(map(_table_of, (*own, register_pre_hook, register_post_hook)))
 
-    def step(self, closure: Callable[[], Any] | None = None, *, masks: Masks | None = None) -> Any:
-        """One update. `masks` may give some parameters a boolean for each row to update."""
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        masks: Masks | None = None,
+        inputs: Inputs = None,
+    ) -> Any:
+        """One update. `masks` may give some parameters a boolean for each row to update.
+
+        `inputs` has what the rule takes beside gradients, by name: a value, or a dict by parameter.
+        """
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(Compiled.step)(self, closure, masks=masks)  # type: ignore[no-untyped-call]
+            return torch.compiler.disable(Compiled.step)(self, closure, masks=masks, inputs=inputs)  # type: ignore[no-untyped-call]
         # torch's wrapper runs hooks and labels the step for the profiler. It costs as much as a
         # small step, which thus goes without a label. torch wraps a subclass's `step` itself.
         is_brief = self._binding is not None and self._binding.is_brief
         if (not is_brief or any(self._hook_tables)) and type(self).step is Compiled.step:
-            arguments: dict[str, Any] = {"closure": closure, "masks": masks}
+            arguments: dict[str, Any] = {"closure": closure, "masks": masks, "inputs": inputs}
             return _hooked_step(self, **{k: v for k, v in arguments.items() if v is not None})
-        return self._step(closure, masks)
+        return self._step(closure, masks, inputs)
 
     step.hooked = True  # type: ignore[attr-defined]
 
@@ -92,12 +102,18 @@ class Compiled(torch.optim.Optimizer):
             for param in group["params"]:
                 param.grad = None
 
-    def _step(self, closure: Callable[[], Any] | None = None, masks: Masks | None = None) -> Any:
+    def _step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        masks: Masks | None = None,
+        inputs: Inputs = None,
+    ) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():  # type: ignore[no-untyped-call,unused-ignore]
                 loss = closure()
         if self._finish_step is not None:
+            refuse_inputs(inputs, "under step_in_backward")
             self._finish_step(masks)
             return loss
         recipe = self._recipe
@@ -110,17 +126,18 @@ class Compiled(torch.optim.Optimizer):
         except SeveralDevicesError:
             binding = None
         if binding is None:
+            refuse_inputs(inputs, "for parameters on several devices")
             self._before_parts()
             self._binding, self._several = None, self._several or SeveralDevices()
             self._report = self._several.step(self.param_groups, self.state, self._recipe, masks)
             return loss
-        report = binding.run(self.param_groups, self.state, masks)
+        report = binding.run(self.param_groups, self.state, masks, inputs)
         if report is None:
             rebind = partial(self._rebind, masks)
             self._binding = switched(
                 binding, self.param_groups, self.state, self._recipe, masks, rebind
             )
-            report = self._binding.run(self.param_groups, self.state, masks)
+            report = self._binding.run(self.param_groups, self.state, masks, inputs)
         assert report is not None
         self._report = report
         return loss

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from symopt.binding.arrays import feeds_for
 from symopt.binding.specs import WeightSpec
 from symopt.binding.state import keep_originals
 from symopt.binding.step import BoundStep
@@ -22,6 +23,7 @@ from symopt.runtime.backends.triton.launcher import TritonLauncher
 from symopt.runtime.process import core_quota
 from symopt.torch.distributed import refuse_tiles
 from symopt.torch.groups import GroupSettings
+from symopt.torch.inputs import Inputs, further_feeds
 from symopt.torch.layouts import SOMEWHERE, Layouts, layout_of
 from symopt.torch.parameters import Parameter, select
 from symopt.torch.places import IN_HOST_MEMORY, Place
@@ -133,7 +135,9 @@ class Binding:
         self.state.refresh(state)
         return True
 
-    def run(self, groups: list[ParamGroup], state: State, masks: Masks) -> Report | None:
+    def run(
+        self, groups: list[ParamGroup], state: State, masks: Masks, inputs: Inputs = None
+    ) -> Report | None:
         """Returns what the rule exposes, or None if the gradients need a new binding."""
         grads: list[Any]
         if self._is_sharded:
@@ -141,7 +145,7 @@ class Binding:
         else:
             grads = [tensor.grad for tensor in self.tensors]
         if (
-            not masks
+            not (masks or inputs)
             and list(map(type, grads)) == self._types
             and (found := self._gradients.addresses(grads)) is not None
             # A lazily negated view has gaps, unless it has one element.
@@ -157,13 +161,16 @@ class Binding:
             if (each := self._feeds(number, spec, grads[number], groups, masks)) is None:
                 return None
             feeds.append(each)
-        return self._run_in_turns(state, grads, feeds)
+        further = []
+        if inputs is not None or self.step.graph.step_inputs:
+            further = further_feeds(self.step, self.parameters, self._grouped, grads, inputs)
+        return self._run_in_turns(state, grads, feeds, further)
 
     def _feeds(
         self, number: int, spec: WeightSpec, grad: Any, groups: list[ParamGroup], masks: Masks
     ) -> list[Any] | None:
         if grad is None:
-            return [None] * (1 if spec.form.mask is None else 2)
+            return feeds_for(spec, spec.form, [None]) + [None] * (spec.form.mask is not None)
         each = self.parameters[number]
         mask = masks.get(each.tensor) if masks else None
         is_plain = mask is None and type(grad) is Tensor and grad.layout is torch.strided
@@ -177,10 +184,13 @@ class Binding:
         self._plain[number] = layout if _is_fed_as_it_lies(grad, feeds) else None
         return feeds
 
-    def _run_in_turns(self, state: State, grads: list[Any], feeds: list[list[Any]]) -> Report:
+    def _run_in_turns(
+        self, state: State, grads: list[Any], feeds: list[list[Any]], further: list[Any]
+    ) -> Report:
         report: Report = {}
         step = self.step
         inputs = [(number, value) for number, each in enumerate(feeds) for value in each]
+        inputs += [(-1, value) for value in further]
         if step.used is not None:
             inputs = [inputs[position] for position in step.used]
         for turn in sorted({0, *(each.turn for each in self._buffered)}):
@@ -188,12 +198,15 @@ class Binding:
             due = [grad if each.turn == turn else None for each, grad in pairs]
             addresses, others = [0] * len(inputs), {}
             for position, (number, value) in enumerate(inputs):
-                if due[number] is not None and isinstance(value, Tensor):
+                is_due = number < 0 or due[number] is not None
+                if is_due and isinstance(value, Tensor):
                     addresses[position] = value.data_ptr() or SOMEWHERE
-                elif due[number] is not None:
+                elif is_due:
                     others[position] = value
             stepped = [t for t, grad in zip(self.tensors, due, strict=True) if grad is not None]
-            if not (others or self._buffered) and all(map(_is_fed_as_it_lies, grads, feeds)):
+            if not (others or further or self._buffered) and all(
+                map(_is_fed_as_it_lies, grads, feeds)
+            ):
                 self._remember(grads, stepped, [number for number, _ in inputs])
             with self.buffers(stepped) if self._buffered else nullcontext():
                 report = self._launch(state, due, stepped, addresses, others)

@@ -31,7 +31,7 @@ class DropIn(Compiled):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        theirs = [base for base in cls.__bases__ if base.__module__.startswith("torch.optim.")]
+        theirs = [base for base in cls.__bases__ if base.__module__.startswith("torch.optim")]
         if theirs and "__init__" not in vars(cls):
             # Trainers and config tools read the signature.
             def __init__(self: DropIn, *args: Any, **kwargs: Any) -> None:
@@ -141,6 +141,18 @@ class Adadelta(DropIn, torch.optim.Adadelta):
     """torch.optim.Adadelta."""
 
     _make_rule = rules.Adadelta
+
+
+class Adafactor(DropIn, torch.optim.Adafactor):
+    """torch.optim.Adafactor."""
+
+    _make_rule = rules.Adafactor
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if any(p.is_complex() and p.requires_grad for p in self.param_groups[-1]["params"]):
+            self.param_groups.pop()
+            raise RuntimeError("Adafactor does not support complex parameters")
 
 
 class Adamax(DropIn, torch.optim.Adamax):

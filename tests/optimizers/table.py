@@ -343,6 +343,9 @@ TABLE = {
     "sympy_adam": Case(partial(sympy_adam, lr=0.1), torch_rule("Adam", **ADAM)),
     "sympy_novograd": formula(sympy_novograd, novograd, elementwise=False, lr=0.1),
 }
+# These have references and tests of their own, since they do not work on one tensor's rows.
+TESTED_APART = [so.Adafactor, so.Prodigy]
+
 RULES = [
     cls
     for cls in map(vars(so).get, so.optimizers.__all__)

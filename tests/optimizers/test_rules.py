@@ -9,7 +9,7 @@ import pytest
 import symopt as so
 from tests.closeness import assert_same_change
 from tests.optimizers.driver import Many, Trainer, assert_near
-from tests.optimizers.table import RULES, TABLE, with_defaults
+from tests.optimizers.table import RULES, TABLE, TESTED_APART, with_defaults
 
 SHAPE = (9, 21)
 
@@ -71,7 +71,7 @@ def test_float64_follows_the_reference_for_many_steps(name):
 
 
 def test_the_table_has_every_rule_and_tells_them_apart():
-    assert set(RULES) <= {type(case.make()) for case in TABLE.values()}
+    assert set(RULES) - set(TESTED_APART) <= {type(case.make()) for case in TABLE.values()}
     initial, grads = problem(np.float64, 8)
     ends = np.array([expected_weights(name, initial, grads)[-1].ravel() for name in TABLE])
     distances = abs(ends[:, None] - ends).max(axis=2) + np.eye(len(ends))
@@ -82,6 +82,8 @@ def test_the_table_has_every_rule_and_tells_them_apart():
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_zero_gradient_moves_nothing_even_with_no_epsilon(cls, dtype):
     options = {name: 0 for name in ("eps", "weight_decay", "lambd") if name in cls.declared}
+    if cls is so.Adafactor:
+        options["eps"] = (0, 0)
     trainer = Trainer(with_defaults(cls, **options), {"w": np.array([1, -2], dtype)})
     for _ in range(8):
         trainer.step(w=np.zeros(2, dtype))
