@@ -58,6 +58,8 @@ def test_steps_follow_torch_and_alternating_forms_build_once(tied, in_chain, bui
             each.zero_grad(set_to_none=tokens > 0)
             if tokens:
                 loss_of(model, words).backward()
+            if tokens == 2:
+                model[0].weight.grad = None
             if not (in_chain and model is ours):
                 norm = clip_grad_norm_(model.parameters(), 0.5)
             each.step()
