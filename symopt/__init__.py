@@ -1,4 +1,4 @@
-"""An optimizer compiler: write a rule once, and run it as fused OpenCL kernels."""
+"""An optimizer compiler: write a rule once, and run it as fused kernels."""
 
 from symopt.binding.all_reduce import LocalAllReduce
 from symopt.binding.stepper import Stepper, bind

@@ -15,7 +15,12 @@ BUILD_OPTIONS = "-w -cl-denorms-are-zero"
 
 @dataclass(frozen=True)
 class Target:
-    """OpenCL for a "cpu" or a "gpu", C for the "host", or "triton"."""
+    """Says how kernels are written. Wherever one is taken, its `kind` alone may stand for it.
+
+    The kind is "host" for C, "cpu" or "gpu" for OpenCL, or "triton". The other fields describe
+    an OpenCL device: whether kernels get addresses or buffers, whether it has float64, how many
+    buffers a kernel may take, the threads of a work-group, and the largest buffer in bytes.
+    """
 
     kind: Kind
     # "host": tables hold plain addresses, which C, Triton and some CPU drivers can follow.

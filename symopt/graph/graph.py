@@ -42,7 +42,11 @@ _FUNCTIONS = Functions(
 
 
 class Graph(States):
-    """Variables, inputs and the expressions that update them. Mistakes raise as they are made."""
+    """Describes a step: variables, inputs and the expressions that update them.
+
+    A graph has no device and no memory; a `Runtime` runs it. A mistake raises `GraphError` on
+    the line that makes it. The dicts `variables` and `inputs` hold its tensors by name.
+    """
 
     def __init__(self) -> None:
         super().__init__(_FUNCTIONS)
@@ -65,7 +69,9 @@ class Graph(States):
         *,
         where: Node | None = None,
     ) -> Node:
-        """The new value of `variable`, carrying the updates of `state` with it.
+        """Make `value` the next value of `variable`, and return a node for that new value.
+
+        `state` maps further variables to their next values, which are stored along with it.
 
         `where` is a flag, or a mask with one boolean for each row. To update a variable twice in
         one step, pass the node that the first update returned as `variable`.
@@ -150,7 +156,10 @@ class Graph(States):
         self.spreads.update({as_node(tensor, self): spread for tensor in tensors})
 
     def when(self, value: Node, condition: Node, like: Node | None = None) -> Node:
-        """`value`, on which updates act only where `condition`, a flag or a row mask, holds."""
+        """Return `value`, such that updates computed from it act only where `condition` holds.
+
+        `condition` is a boolean scalar, or a mask with one boolean for each row.
+        """
         like = value if like is None else like
         condition = as_node(condition, self)
         rows = row_shape(like.shape)
@@ -165,7 +174,7 @@ class Graph(States):
         return derive("when", (value, condition), conditions=conditions)
 
     def carry(self, value: Node, updates: Iterable[Node]) -> Node:
-        """`value`; whatever uses it also runs `updates`."""
+        """Return `value` as a node that also runs `updates` in any step that uses it."""
         carried = tuple(as_node(update, self) for update in updates)
         return derive("carry", (value, *carried)) if carried else value
 

@@ -27,7 +27,9 @@ class _Line(NamedTuple):
 
 
 class Equations:
-    """`str` gives text, and `latex` what a notebook shows. A prime marks a new value.
+    """An update as equations: `text` for a console, and `latex` for a notebook.
+
+    A prime marks a new value.
 
     Tensors that follow the same rule share their lines, as `w` and `g`.
     """
