@@ -132,14 +132,10 @@ def _workers() -> Iterator[Row]:
 def _costs() -> Iterator[Row]:
     no_slower = Faster(1 / 1.1, (costs.EARLY,))
     yield Row("AdamW after 2,000 zero gradients", costs.after_zero_gradients, (no_slower,))
-    for cache, bound in (("cold", 3), ("warm", 1)):
-        for count, target in ((1000, AtMost(bound)), (10_000, AtMost(12, "times as long"))):
-            measure = partial(costs.first_step, count, cache == "cold")
-            yield Row(f"build and first step, {count:,} tensors, {cache} cache", measure, (target,))
+    yield from costs.start_rows()
     yield Row("extra memory, 120M parameters", costs.memory_overhead, (AtMost(0.02, "share"),))
     small = AtMost(2.2, "bytes a parameter")
     yield Row("8-bit state, GPT-2", partial(costs.state_size, "8-bit AdamW"), (small,))
-    yield Row("import symopt", costs.import_time)
     for action in ("save", "load"):
         yield Row(f"{action} a checkpoint, ResNet-50", partial(costs.checkpoint, action))
 

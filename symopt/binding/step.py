@@ -42,6 +42,7 @@ class BoundStep:
         self.graph = graph = Graph()
         self._revision = Setting.structure_revision
         self.weights = [graph.zeros(spec.shape, spec.dtype, spec.name) for spec in specs]
+        self.names = [spec.name for spec in specs]  # `bind` gives ones that know their nesting
         self._fed_for: dict[Node, Node] = {}  # each input, in order, with its weight
         grads = [self._gradient(w, spec) for w, spec in zip(self.weights, specs, strict=True)]
         self.updates = optimizer.make_multiple(self.weights, grads, graph)
@@ -152,7 +153,7 @@ class BoundStep:
 
     def further_feeds(self, inputs: Any, stepped: Collection[Node]) -> list[Any]:
         """What follows the gradients, checked, from the `inputs` of `Stepper.step`."""
-        names = [weight.name for weight in self.weights]
+        names = self.names
 
         def by_weight(values: Any, what: str) -> dict[str, Any]:
             return dict(zip(names, one_for_each(names, values, what), strict=True))

@@ -224,6 +224,7 @@ def bind(
 ) -> Stepper:
     """Prepare to update `params`, a list or a dict of NumPy or pyopencl arrays, in place.
 
+    Dicts, lists and tuples may be nested. Each array is named by its path, as in "blocks/0/w".
     NumPy arrays are stepped on the CPU and pyopencl arrays on their own queue, unless `device`
     says otherwise; it, `threads` and `target` are those of `Runtime`. `duplicates` and `unlisted`
     are those of `Graph.sparse_input`, for all tables or by name. `report` names values that a rule

@@ -168,6 +168,7 @@ class BoundWeights:
     def _install(self, step: BoundStep, arrays: dict[str, Any], dormant: dict[Key, Stored]) -> None:
         self._group_changes = self.optimizer.groups.changes.value
         contents = _Contents(self.params, arrays)
+        step.names = contents.names
         vars(self).update(step=step, _contents=contents, _dormant=dormant)  # Ctrl-C cannot split it
 
     def save(self, path: PathLike) -> None:

@@ -82,3 +82,13 @@ def test_gradients_that_are_nested_otherwise_are_refused(grads, message):
 def test_two_weights_with_one_path_are_refused():
     with pytest.raises(so.InputError, match="Two weights are named 'a/b'"):
         so.bind(so.SGD(1.0), {"a": {"b": np.ones(2)}, "a/b": np.ones(2)})
+
+
+def test_the_further_inputs_of_a_rule_are_nested_too():
+    class Scaled(so.Optimizer):
+        def make(self, weight, grad, graph):
+            return graph.update(weight, grad * graph.step_input(weight, "scale"))
+
+    flat, stepper = bound(Scaled(1.0))
+    stepper.step(nested(arrays(1)), inputs={"scale": nested(arrays(2))})
+    np.testing.assert_equal(flat, {path: arrays(1)[path] * arrays(2)[path] for path in PATHS})
