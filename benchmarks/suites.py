@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import adaptive, costs, iteration, torch_gpu
+from benchmarks import adaptive, costs, iteration, matrix_rules, torch_gpu
 from benchmarks.dense import dense_row
 from benchmarks.loops import loop_row
 from benchmarks.peers import (
@@ -210,6 +210,11 @@ SUITES = {
     "costs": Suite("Starting, memory and checkpoints", list(_costs())),
     "rules": Suite("Every rule", list(_rules())),
     "adaptive": Suite("Adafactor and Prodigy", list(adaptive.rows())),
+    "muon": Suite(
+        "Muon, and the start and scratch of matrix rules", list(matrix_rules.muon_rows())
+    ),
+    "soap": Suite("SOAP", list(matrix_rules.factor_rows("SOAP")), True),
+    "shampoo": Suite("Shampoo", list(matrix_rules.factor_rows("Shampoo")), True),
     "iteration": Suite("The whole iteration", list(iteration.usual_rows())),
     "iteration-sweep": Suite("Iterations of every size", list(iteration.sweep_rows()), True),
     "triton": Suite("torch's tensors on a GPU", list(torch_gpu.rows())),

@@ -66,8 +66,6 @@ from symopt.graph.reductions import max, mean, min, norm, row_max, row_mean, row
 from symopt.graph.slices import concatenate
 from symopt.graph.sparse import SparseRows
 from symopt.optimizers import *  # noqa: F403
-from symopt.optimizers.rules.muon import Muon
-from symopt.optimizers.rules.shampoo import SOAP, Shampoo
 from symopt.program import Program, lower
 from symopt.runtime.executable import Executable
 from symopt.runtime.runtime import Runtime

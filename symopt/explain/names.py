@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from symopt.codegen.passes.body import Place
 from symopt.codegen.passes.kernel import Kernel
 
 _LONGEST = 40
@@ -19,15 +20,16 @@ def counted(count: int, noun: str) -> str:
 
 
 def operand_name(kernel: Kernel, number: int) -> str:
-    places = [binding.places[number] for binding in kernel.bindings]
-    kind, node, _ = places[0]
+    return _some(_place_name(binding.places[number]) for binding in kernel.bindings)
+
+
+def _place_name(place: Place) -> str:
+    kind, node, _ = place
     if kind == "temporary":
-        return _some(f"t{place.node.index}" for place in places)
+        return f"t{node.index}"
     if kind not in ("variable", "input"):
         return _SCRATCH.get(kind, kind)
-    if node.tensor.owner is not None:
-        return _some(place.node.tensor.role for place in places)
-    return _some(place.node.name for place in places)
+    return node.name if node.tensor.owner is None else node.tensor.role
 
 
 def _some(names: Iterable[str]) -> str:

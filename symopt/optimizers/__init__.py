@@ -13,10 +13,12 @@ from symopt.optimizers.rules.adagrad import Adagrad, RowWiseAdagrad
 from symopt.optimizers.rules.adam import Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam
 from symopt.optimizers.rules.averaged import ASGD, ScheduleFreeAdamW
 from symopt.optimizers.rules.layerwise import LAMB, LARS
+from symopt.optimizers.rules.muon import Muon
 from symopt.optimizers.rules.prodigy import Prodigy
 from symopt.optimizers.rules.proximal import FTRL, ProximalAdagrad, ProximalGD
 from symopt.optimizers.rules.rmsprop import Adadelta, DecayedAdagrad, RMSprop
 from symopt.optimizers.rules.sgd import SGD, Momentum, Nesterov
+from symopt.optimizers.rules.shampoo import SOAP, Shampoo
 from symopt.optimizers.rules.signs import Lion, Rprop
 from symopt.optimizers.schedules import (
     CosineDecay,
@@ -53,6 +55,7 @@ __all__ = [
     "LAMB",
     "LARS",
     "SGD",
+    "SOAP",
     "AdEMAMix",
     "Adadelta",
     "Adafactor",
@@ -73,6 +76,7 @@ __all__ = [
     "Lion",
     "ModelAverage",
     "Momentum",
+    "Muon",
     "NAdam",
     "Nesterov",
     "Optimizer",
@@ -89,6 +93,7 @@ __all__ = [
     "Rprop",
     "Rule",
     "ScheduleFreeAdamW",
+    "Shampoo",
     "SkipNonFinite",
     "State",
     "StepDecay",

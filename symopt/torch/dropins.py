@@ -77,6 +77,13 @@ class DropIn(Compiled):
         """In place of a constructor, which would hide torch's signature."""
 
 
+def _refuse_complex(optimizer: DropIn) -> None:
+    """Takes back the last group if it has such a parameter, for which torch's step would raise."""
+    if any(p.is_complex() and p.requires_grad for p in optimizer.param_groups[-1]["params"]):
+        optimizer.param_groups.pop()
+        raise RuntimeError(f"{type(optimizer).__name__} does not support complex parameters")
+
+
 class SGD(DropIn, torch.optim.SGD):
     """torch.optim.SGD. As there, momentum also moves the rows that a sparse gradient leaves out."""
 
@@ -150,9 +157,7 @@ class Adafactor(DropIn, torch.optim.Adafactor):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        if any(p.is_complex() and p.requires_grad for p in self.param_groups[-1]["params"]):
-            self.param_groups.pop()
-            raise RuntimeError("Adafactor does not support complex parameters")
+        _refuse_complex(self)
 
 
 class Adamax(DropIn, torch.optim.Adamax):
@@ -183,3 +188,15 @@ class ASGD(DropIn, torch.optim.ASGD):
     """torch.optim.ASGD."""
 
     _make_rule = rules.ASGD
+
+
+if hasattr(torch.optim, "Muon"):  # from torch 2.9
+
+    class Muon(DropIn, torch.optim.Muon):
+        """torch.optim.Muon, with its iteration in float32 where torch's is in bfloat16."""
+
+        _make_rule = rules.Muon
+
+        def add_param_group(self, param_group: dict[str, Any]) -> None:
+            super().add_param_group(param_group)
+            _refuse_complex(self)

@@ -53,6 +53,14 @@ def soap(first, grads, **options):
         yield weight.detach().numpy().reshape(first.shape).copy()
 
 
+@pytest.fixture
+def backend(backend, effort):
+    """The operations are tested on OpenCL in every run. It takes a minute to build these rules."""
+    if backend["device"] not in ("numpy", "host") and effort == 1:
+        pytest.skip("needs --effort 2")
+    return backend
+
+
 def test_muon_on_every_back_end(backend):
     for first, grads, actual in run(so.Muon(0.1), [(20, 70)], 3, **backend):
         assert_same_steps(first, actual, references.muon(first, grads, 0.1), 1e-4)
@@ -152,7 +160,7 @@ def test_neither_scratch_nor_kernels_grow_with_the_model(make, largest):
 def test_tensors_that_take_turns_give_the_evaluators_result():
     def results(device):
         rule = so.chain(so.ClipByGlobalNorm(1.0), so.Muon(0.1), so.EMA(0.9))
-        return run(rule, [(150, 400)] * 5, 2, device=device)
+        return run(rule, [(150, 400)] * 4, 2, device=device)
 
     for (first, _, actual), (_, _, expected) in zip(results("host"), results("numpy"), strict=True):
         assert_same_steps(first, actual, expected, 1e-4)

@@ -344,7 +344,8 @@ TABLE = {
     "sympy_novograd": formula(sympy_novograd, novograd, elementwise=False, lr=0.1),
 }
 # These have references and tests of their own, since they do not work on one tensor's rows.
-TESTED_APART = [so.Adafactor, so.Prodigy]
+ON_MATRICES = [so.Muon, so.Shampoo, so.SOAP]
+TESTED_APART = [so.Adafactor, so.Prodigy, *ON_MATRICES]
 
 RULES = [
     cls

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import symopt as so
-from tests.optimizers.table import RULES, with_defaults
+from tests.optimizers.table import ON_MATRICES, RULES, with_defaults
 
 PAGE = Path(__file__).parents[2] / "docs" / "optimizers.md"
 
@@ -24,7 +24,7 @@ def block(cls):
     return f"```text\n{header}\n\n{equations}\n```"
 
 
-@pytest.mark.parametrize("cls", RULES)
+@pytest.mark.parametrize("cls", [cls for cls in RULES if cls not in ON_MATRICES])
 def test_the_page_is_current(cls):
     if block(cls) not in PAGE.read_text(encoding="utf-8"):
         pytest.fail(f"{PAGE.name} should have:\n{block(cls)}", pytrace=False)
