@@ -204,8 +204,8 @@ class Compiled(torch.optim.Optimizer):
             return super().state_dict()
 
     def _exported(self, state_dict: dict[str, Any]) -> None:
-        if self._binding is not None:
-            self._binding.raise_refusal()
+        if stepper := self._several or self._binding:
+            stepper.raise_refusal()
         checkpoints.strip_code(state_dict["param_groups"], self._recipe)
         replaced = self._saved_entries()
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):

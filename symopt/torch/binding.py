@@ -55,6 +55,8 @@ class Binding:
     def __init__(
         self, groups: list[ParamGroup], recipe: Recipe, earlier: "Binding | None", masks: Masks
     ) -> None:
+        if earlier is not None:
+            earlier.raise_refusal()
         self._recipe = recipe
         lists = list(map(_params_of, groups))
         self._grouped, self._lengths = list(chain.from_iterable(lists)), list(map(len, lists))

@@ -34,8 +34,8 @@ class Place:
     by_triton: bool = False  # on a GPU, and on the CPU under Triton's interpreter
 
     def options(self, given: Options) -> Options:
-        if not self.by_triton:
-            return given
+        if not self.by_triton:  # where Triton was asked for, this step has no parameters
+            return replace(given, device="host") if _triton_choice(given) else given
         return replace(
             given, device="triton" if self.device == HOST else f"triton:{self.device.index}"
         )
@@ -83,6 +83,12 @@ class Place:
 IN_HOST_MEMORY = Place()
 
 
+def _triton_choice(options: Options) -> str | None:
+    choice = os.environ.get(ENVIRONMENT_VARIABLE, "") if options.device is None else options.device
+    name = choice.strip().lower() if isinstance(choice, str) else ""
+    return name if name.startswith("triton") else None
+
+
 def place_of(tensor: Tensor, options: Options, what: str = "A parameter") -> Place:
     if tensor.device.type in GPU_TYPES:
         return Place(tensor.device, by_triton=True)
@@ -91,9 +97,8 @@ def place_of(tensor: Tensor, options: Options, what: str = "A parameter") -> Pla
             f"{what} is on the device {str(tensor.device)!r}, but symopt.torch updates tensors on "
             f"the CPU, {' and '.join(map(repr, GPU_TYPES))}. Move it, or use torch.optim for it."
         )
-    choice = os.environ.get(ENVIRONMENT_VARIABLE, "") if options.device is None else options.device
-    if not (isinstance(choice, str) and choice.strip().lower().startswith("triton")):
+    if not (choice := _triton_choice(options)):
         return IN_HOST_MEMORY
-    if torch_device(choice.strip().lower()) != HOST:
+    if torch_device(choice) != HOST:
         raise InputError(f"{what} is on the CPU, which Triton cannot reach. Leave `device` unset.")
     return Place(HOST, by_triton=True)

@@ -98,6 +98,11 @@ class SeveralDevices:
             ]
         return self._shares
 
+    def raise_refusal(self) -> None:
+        for share in self._shares.values():
+            if share.binding is not None:
+                share.binding.raise_refusal()
+
     def step(self, groups: list[ParamGroup], state: State, recipe: Recipe, masks: Masks) -> Report:
         shares = self.shares(groups, recipe)
         if not set(masks) <= {tensor for group in groups for tensor in group["params"]}:

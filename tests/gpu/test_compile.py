@@ -30,15 +30,16 @@ built(EXAMPLES["sequential_sparse"](), "sm_90")
     python(SCRIPT + script, TRITON_INTERPRET=None)
 
 
-def test_every_kind_of_kernel_and_every_rule_builds(triton, thorough, on_gpu, python):
+@pytest.mark.parametrize(
+    ("steps", "gpu"),
+    [
+        *(("make() for make in EXAMPLES.values()", gpu) for gpu in ("sm_80", "sm_90", "gfx942")),
+        ("optimized(case.make(), [(9, 5)]) for case in TABLE.values()", "sm_90"),
+    ],
+    ids=["kinds-sm_80", "kinds-sm_90", "kinds-gfx942", "rules-sm_90"],
+)
+def test_every_kind_of_kernel_and_every_rule_builds(triton, thorough, on_gpu, python, steps, gpu):
     if on_gpu:
         pytest.skip("the other tests build them for the GPU at hand")
     thorough()
-    for gpu in ("sm_80", "sm_90", "gfx942"):
-        python(
-            SCRIPT + "for make in EXAMPLES.values(): built(make(), sys.argv[1])",
-            gpu,
-            TRITON_INTERPRET=None,
-        )
-    script = "for case in TABLE.values(): built(optimized(case.make(), [(9, 5)]), 'sm_90')"
-    python(SCRIPT + script, TRITON_INTERPRET=None)
+    python(SCRIPT + f"for step in ({steps}): built(step, {gpu!r})", TRITON_INTERPRET=None)

@@ -2,12 +2,15 @@
 
 import copy
 import io
+import signal
+from functools import partial
 
 import pytest
 import torch
 
 import symopt as so
 import symopt.torch
+from symopt.runtime.backends.triton.launcher import TritonLauncher
 from symopt.torch import places
 from tests.closeness import assert_same_change
 from tests.gpu.streams import captured, never_waiting
@@ -217,7 +220,6 @@ def test_tensors_on_two_devices_share_one_norm(place, monkeypatch):
             places.IN_HOST_MEMORY if tensor.ndim == 2 else place_of(tensor, *rest)
         ),
     )
-    monkeypatch.setattr(places.Place, "options", _on_the_host(places.Place.options))
     ours, theirs = generic(twins, clipped)
     twins.train(ours, theirs, steps=1)
     assert_same_change(ours.report["grad_norm"], theirs.report["grad_norm"], tolerance=1e-6)
@@ -230,8 +232,24 @@ def test_tensors_on_two_devices_share_one_norm(place, monkeypatch):
     twins.assert_agree()
 
 
-def _on_the_host(options):
-    return lambda place, given: options(place, given) if place.by_triton else type(given)("host")
+def test_ctrl_c_between_launches_leaves_a_whole_step(place, monkeypatch):
+    twins, calls = Twins(place, [(2,)]), TritonLauncher._calls
+    ours, theirs = drop_in(twins, "Adam", lr=0.1)
+    interrupt = partial(signal.raise_signal, signal.SIGINT)
+    monkeypatch.setattr(TritonLauncher, "_calls", lambda *span: [interrupt, *calls(*span)])
+    with pytest.raises(KeyboardInterrupt):
+        twins.train(theirs, ours, steps=1)
+    twins.assert_agree()
+    assert ours.state[twins.ours[0]]["step"] == 1
+
+
+@pytest.mark.parametrize("name", ["Muon", "SOAP", "Shampoo"])
+def test_rules_on_matrices_match_the_evaluator(place, thorough, name):
+    thorough()
+    twins = Twins(place, [(3, 3)], torch.float64)
+    twins.train(*generic(twins, partial(getattr(so, name), 0.1)), steps=3)
+    ours = twins.ours[0].detach().cpu()
+    assert_same_change(ours, twins.theirs[0], twins.before[0], steps=3, tolerance=1e-5)
 
 
 def test_cpu_tensors_never_import_triton(python, thorough):
