@@ -96,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.matrix_training", description=__doc__
     )
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--out", type=Path, metavar="DIR", help="by default the docs and results")
     options = parser.parse_args()
     curves: dict[str, dict[float, Curve]] = {rule: {} for rule in RULES}

@@ -187,7 +187,7 @@ def test_explain_shows_library_calls_and_the_export_names_them(tmp_path):
     graph, x, updates = every_third_step()
     program = so.lower(graph, updates, [x[2:5] + so.random_uniform(x[0])])
     text = str(program.explain(show=False))
-    for words in ("q_factor(", "window(x, 0, 2, 5)", "uniform(", "(20, 20)  under a flag"):
+    for words in ("q_factor(", "window(g, 0, 2, 5)", "uniform(", "(20, 20)  under a flag"):
         assert words in text
     assert program.cost.flops > 2 * 2 * 20**3 + 8 * 20**3 // 3
     with pytest.raises(so.ExportError, match="uses qr"):
