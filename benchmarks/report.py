@@ -24,7 +24,7 @@ _TEMPLATE = Path(__file__).with_name("page.md")
 
 
 def quantity(value: float, metric: str = "step") -> str:
-    if metric in ("bytes a parameter", "times as long"):
+    if metric in ("bytes a parameter", "times as long", "largest tensors"):
         return f"{value:.2f} {metric}"
     if metric == "bytes":
         return f"{value / 1e6:.0f} MB"

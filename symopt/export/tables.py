@@ -71,7 +71,7 @@ class _Printer:
         ops = {each.op for batch in self.program.host.batches for each in batch.instructions}
         self._parts = [_HEADER, *[MOD] * ("mod" in ops)]
         if layout.is_host and self.plan.launches:
-            self._parts.append(_KERNELS.format(", ".join(k.name for k in self.plan.launches)))
+            self._parts.append(_KERNELS.format(", ".join(k.name for k in self.program.functions)))
         self._parts.append(decoders_source(entry.node for entry in layout.variables))
         self._from_file = {entry.node for entry in layout.from_file}
         self._shared: dict[tuple[object, ...], str] = {}
@@ -223,14 +223,16 @@ class _Printer:
         )
 
     def _table(self, kernel: Kernel, launch: Launch) -> str:
-        regions = self._array("int", f"{launch.name}_regions", launch.regions.tolist())
+        regions = self._array("int", f"launch_{kernel.number}_regions", launch.regions.tolist())
         return _braces(string(launch.name), len(kernel.columns), launch.regions.shape[1], regions)
 
     def _calculation(self, number: int, each: Calculation) -> str:
         name, sizes = f"host_{number}", [dtype.itemsize for dtype in each.result_dtypes]
-        self._parts.append(f"static {batch_function(name, each.batch)}")
+        function = self._shared.setdefault((each.batch.instructions, each.batch.results), name)
+        if function == name:
+            self._parts.append(f"static {batch_function(name, each.batch)}")
         return _fields(
-            compute=name,
+            compute=function,
             late=int(each.batch.late),
             members=each.leaves_at.shape[0],
             leaves=each.leaves_at.shape[1],

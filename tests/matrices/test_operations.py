@@ -11,6 +11,8 @@ import symopt as so
 import symopt.runtime.launcher as launcher
 from tests.matrices.references import newton_schulz, normal
 
+slow_on_opencl = pytest.mark.usefixtures("opencl_needs_effort")
+
 KEYS = [
     np.s_[1:4],
     np.s_[:, 2:],
@@ -22,6 +24,7 @@ KEYS = [
 ]
 
 
+@slow_on_opencl
 def test_slices_and_concatenation_are_exact(make_runtime):
     graph, array, other = so.Graph(), normal(5, 4, 19), normal(5, 2, 19, seed=1)
     array[0, 0, :3] = -0.0, np.inf, np.nan
@@ -163,6 +166,7 @@ def every_third_step():
     return graph, x, [graph.update(basis, new), graph.update(seen, new @ x), graph.update(t, t + 1)]
 
 
+@slow_on_opencl
 def test_work_under_a_flag_runs_only_when_it_holds(schedule):
     graph, x, updates = every_third_step()
     runtime = so.Runtime(graph, **schedule)
@@ -221,6 +225,7 @@ def test_many_steps_stay_accurate_on_a_matrix_of_low_rank():
     np.testing.assert_allclose(result, newton_schulz(array, 12), atol=0.01)
 
 
+@slow_on_opencl
 def test_any_work_may_follow_a_symmetric_product(make_runtime):
     graph, array, other = so.Graph(), normal(203, 150), normal(203, 203, seed=1)
     x, y, row = graph.variable(array), graph.variable(other), graph.variable(other[0])

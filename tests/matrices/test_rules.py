@@ -1,5 +1,7 @@
 """Muon, Shampoo and SOAP, step by step against other people's code or a float64 reference."""
 
+import subprocess
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,8 @@ from pytorch_optimizer import SOAP
 import symopt as so
 from tests.matrices import references
 from tests.matrices.references import normal
+
+slow_on_opencl = pytest.mark.usefixtures("opencl_needs_effort")
 
 SHAMPOO = {
     "lr": 0.1,
@@ -53,14 +57,7 @@ def soap(first, grads, **options):
         yield weight.detach().numpy().reshape(first.shape).copy()
 
 
-@pytest.fixture
-def backend(backend, effort):
-    """The operations are tested on OpenCL in every run. It takes a minute to build these rules."""
-    if backend["device"] not in ("numpy", "host") and effort == 1:
-        pytest.skip("needs --effort 2")
-    return backend
-
-
+@slow_on_opencl
 def test_muon_on_every_back_end(backend):
     for first, grads, actual in run(so.Muon(0.1), [(20, 70)], 3, **backend):
         assert_same_steps(first, actual, references.muon(first, grads, 0.1), 1e-4)
@@ -80,6 +77,7 @@ def test_muon_leaves_out_the_rows_that_a_sparse_gradient_does():
     np.testing.assert_allclose(table, expected, atol=1e-5)
 
 
+@slow_on_opencl
 def test_shampoo_on_every_back_end(backend):
     for first, grads, actual in run(so.Shampoo(**SHAMPOO), [(20, 27)], 5, **backend):
         assert_same_steps(first, actual, references.shampoo(first, grads, **SHAMPOO), 2e-4)
@@ -91,6 +89,7 @@ def test_shampoo_on_every_kind_of_weight():
         assert_same_steps(first, actual, references.shampoo(first, grads, **SHAMPOO), 1e-9)
 
 
+@slow_on_opencl
 def test_soap_on_every_back_end(backend):
     """The first factors must have full rank, or their eigenvectors would be arbitrary."""
     options = {"lr": 0.1, "precondition_frequency": 2}
@@ -164,3 +163,10 @@ def test_tensors_that_take_turns_give_the_evaluators_result():
 
     for (first, _, actual), (_, _, expected) in zip(results("host"), results("numpy"), strict=True):
         assert_same_steps(first, actual, expected, 1e-4)
+
+
+def test_muon_is_exported_with_its_workspace(tmp_path):
+    graph, shapes = so.Graph(), [(150, 400)] * 4
+    weights, grads = list(map(graph.zeros, shapes)), list(map(graph.input, shapes))
+    program = so.lower(graph, so.Muon().make_multiple(weights, grads, graph), target="host")
+    subprocess.run(["make", "check"], cwd=program.export(tmp_path / "muon"), check=True)
