@@ -12,6 +12,7 @@ from benchmarks.offline.compilers import COMPILERS, Counts, worst_counts
 from benchmarks.recipes import RECIPES
 
 PLAIN = "plain AdamW"
+_WITHOUT_A_RECIPE = ("Adafactor", "Prodigy", "Muon", "SOAP", "Shampoo")
 _MOST_INSTRUCTIONS, _MOST_8BIT_REGISTERS = 1.5, 96
 
 
@@ -31,6 +32,7 @@ def _product() -> str:
 SOURCES: dict[str, Callable[[], str]] = {
     PLAIN: Path(__file__).with_name("plain_adamw.cl").read_text,
     **{name: partial(_step, each.symopt, each.dtype) for name, each in RECIPES.items()},
+    **{name: partial(_step, getattr(so, name)) for name in _WITHOUT_A_RECIPE},
     "sparse Adam": partial(_step, so.Adam, kind="sparse_input"),
     "sparse RowWiseAdagrad": partial(_step, so.RowWiseAdagrad, kind="sparse_input"),
     "sparse 8-bit Adam": partial(_step, partial(so.Adam, state_dtype="8bit"), kind="sparse_input"),

@@ -73,7 +73,8 @@ def _intel(path: Path) -> list[Counts]:
     options = ("-options", " ".join(_OPTIONS), "-out_dir", path.parent, "-output_no_suffix")
     _run("ocloc", "compile", "-file", path, "-device", INTEL_GPU, "--format", "zebin", *options)
     (binary,) = (each for each in path.parent.glob("kernels*") if each.suffix in ("", ".bin"))
-    kernels = binary.read_bytes().decode("latin-1").split("execution_env:")[1:]
+    text = binary.read_bytes().decode("latin-1").partition("Intel_Symbol_Table_Void_Program\n")[0]
+    kernels = text.split("execution_env:")[1:]  # that last entry is no kernel of the source's
     private = r"type: +(?:scratch|global)\s+usage: +\w+\s+size: +(\d+)"
     return [Counts(None, sum(map(int, re.findall(private, each)))) for each in kernels]
 
