@@ -4,17 +4,20 @@ import math
 from collections.abc import Iterable
 from typing import TypeAlias
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from symopt.errors import GraphError
 from symopt.graph.functions import equal, isfinite, sqrt, stop_gradient, where
 from symopt.graph.layout import broadcast_to, reshape, transpose
+from symopt.graph.library import library_call
 from symopt.graph.node import (
     FLOAT32,
     FLOAT64,
     Contraction,
     Node,
     Reduction,
+    Routine,
     Tier,
     all_of,
     as_node,
@@ -27,10 +30,11 @@ from symopt.graph.node import (
     length_node,
     scalar_conditions,
 )
-from symopt.graph.operations import IDENTITIES
+from symopt.graph.operations import IDENTITIES, OPERATIONS
 from symopt.graph.outer import gram_sums, scaled_thin
 from symopt.graph.products import product
-from symopt.graph.ranks import Spread, exchanged, refuse_shard, shard_of, spread_of
+from symopt.graph.ranks import Gather, Spread, exchanged, refuse_shard, shard_of, spread_of
+from symopt.graph.tensor import Array
 
 # Scaled by these, squares neither overflow nor underflow where the plain ones do. See `norm`.
 _SHRINK, _GROW = 2.0**-96, 2.0**80
@@ -68,7 +72,7 @@ def mean(x: Tensors, axis: Axis = None, *, keepdims: bool = False) -> Node:
             return total / sum(_ones(x), axis, keepdims=keepdims)
         if len(axes) == x.ndim:
             return total / size(x)
-        return total / length_node(x.graph, math.prod(x.shape[k] for k in axes))
+        return total / length_node(x.graph, math.prod(_full_shape(x)[k] for k in axes))
     tensors = list(x)
     total = sum(tensors, axis)
     counts = [
@@ -139,10 +143,14 @@ def size(x: Node) -> Node:
 
     The number never enters a kernel's source, so tensors of different sizes share a kernel.
     """
+    return length_node(x.graph, math.prod(_full_shape(x)))
+
+
+def _full_shape(x: Node) -> list[int]:
     shape, shard = list(x.shape), shard_of(x)
     if shard is not None and shard.full_shape is not None:
         shape[shard.axis] = shard.full_shape[shard.axis]
-    return length_node(x.graph, math.prod(shape))
+    return shape
 
 
 def _is_masked(x: Node) -> bool:
@@ -177,6 +185,8 @@ def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool) -> Node:
     if len(axes) == x.ndim:
         reduced = _whole(op, x)
         return reshape(reduced if shard is None else exchanged(reduced, op, shard), shape)
+    if shard is not None and shard.axis == 0 and axes[0] != x.ndim - len(axes):
+        return _reduce_shard(op, x, axes, keepdims, shard)
     if shard is not None and (shard.axis in axes or (not keepdims and axes[0] < shard.axis)):
         refuse_shard(x, f"reduce axis {axis} of")
     if axes[0] == x.ndim - len(axes):
@@ -190,6 +200,25 @@ def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool) -> Node:
     first = x.ndim - len(axes)
     moved = transpose(x, [k for k in range(x.ndim) if k not in axes] + axes)
     return reshape(_reduce(op, moved, tuple(range(first, x.ndim)), True), shape)
+
+
+def _reduce_shard(op: str, x: Node, axes: list[int], keepdims: bool, shard: Spread) -> Node:
+    """Each rank reduces its own rows. If the rows are among `axes`, all then share the results."""
+    own = derive("carry", (x,))
+    x.graph.spreads[own] = None
+    result = _reduce(op, own, tuple(axes), keepdims)
+    if 0 in axes and result.size:
+        name, options = f"{op}_over_ranks", (op, shard.gather)
+        routine = Routine(name, _over_ranks, options, is_collective=True)
+        (result,) = library_call(routine, [result], [result.shape])
+    x.graph.spreads[result] = None if 0 in axes else shard
+    return result
+
+
+def _over_ranks(local: Array, op: str, gather: Gather) -> tuple[Array]:
+    with np.errstate(all="ignore"):
+        joined = OPERATIONS[op].numpy.reduce(gather(local.astype(np.float64).ravel()))  # type: ignore[attr-defined]
+        return (joined.astype(local.dtype).reshape(local.shape),)
 
 
 def _whole(op: str, x: Node) -> Node:

@@ -24,6 +24,7 @@ from symopt.graph.node import (
     row_shape,
 )
 from symopt.graph.operators import Functions
+from symopt.graph.ranks import shard_of
 from symopt.graph.storage import Storage
 from symopt.graph.tensor import checked_shape, weight_of
 from symopt.graph.variables import Variables
@@ -206,6 +207,8 @@ class States(Variables):
         tensor = Tensor(name, role, storage, fill, snapshot, weight, kept)
         variable = self._variable(tensor, shape, on_host=extent == "step")
         self._declared[variable] = (extent, kind)
+        if weight is not None and isinstance(extent, tuple) and shard_of(weight) is not None:
+            self.spreads[variable] = None if like is None else shard_of(like)
         return variable
 
     def _identity(self, name: str, shape: Shape, dtype: DType) -> int:

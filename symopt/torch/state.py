@@ -273,7 +273,8 @@ def shown(parameter: Parameter, variable: Node, array: Array | TensorArray) -> T
     tensor = array.tensor if isinstance(array, TensorArray) else as_tensor(array).to(device)
     if parameter.tensor.is_complex() and per_element and array.dtype != BFLOAT16:
         tensor = torch.view_as_complex(tensor)
-    is_shard = per_element or variable.tensor.owner is not None
+    is_whole = variable.graph.spreads.get(variable, True) is None
+    is_shard = (per_element or variable.tensor.owner is not None) and not is_whole
     if is_distributed(parameter.tensor) and is_shard and array.shape and array.dtype != EIGHT_BIT:
         return distributed_like(parameter.tensor, tensor)
     return tensor

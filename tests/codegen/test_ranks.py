@@ -62,11 +62,28 @@ def test_shards_owned_and_replicated_tensors_match_one_process(backend):
     assert backend["device"] == "numpy" or group.messages == 2
 
 
+def test_reductions_over_the_rows_of_a_shard_span_the_ranks():
+    whole, group = np.random.default_rng(0).standard_normal((7, 3, 2)), Group(3)
+
+    def run(rank):
+        graph, own = so.Graph(), whole[slice(*EDGES[rank : rank + 2])]
+        x = graph.input(own.shape, own.dtype)
+        graph.distribute([x], Spread(group.gather_for(rank), whole.shape, 0, EDGES[rank]))
+        outputs = [so.mean(x, 0), so.max(x, (0, 2)), so.sum(so.max(x, 1))]
+        values = so.Runtime(graph, "numpy").compile([], outputs).execute({x: own})
+        wanted = [whole.mean(0), whole.max((0, 2)), whole.max(1).sum()]
+        for pair in zip(values, wanted, strict=True):
+            np.testing.assert_allclose(*pair, 1e-12)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(run, range(3)))
+
+
 @pytest.mark.parametrize(
     ("axis", "reduce"),
     [
         (1, so.row_mean),
-        (0, lambda g: so.sum(g, 0)),
+        (0, lambda g: g.T @ g),
         (0, lambda g: g.T),
         (0, lambda g: g.reshape(-1)),
     ],

@@ -144,6 +144,27 @@ def fsdp_gives_matrix_rules_whole_matrices():
             assert sorted(owners) == sorted(3 * [k % WORLD for k in range(4)])
 
 
+def fsdp_gives_adafactor_and_prodigy_the_result_of_one_process():
+    for make in (
+        lambda params: symopt.torch.Optimizer(params, so.Prodigy(d0=0.02), device="numpy"),
+        lambda params: symopt.torch.Adafactor(params, 0.1),
+    ):
+        model = sharded(network())
+        optimizer = make(model.parameters())
+        close(train(model, optimizer, range(3)), alone(make))
+    entry = optimizer.state[model[0].weight]
+    assert (entry["row_var"].shape, entry["col_var"].shape) == ((5, 1), (1, 4))
+    identical_on_all_ranks([entry["col_var"], optimizer.state[model[2].weight]["col_var"]])
+
+    torch.manual_seed(0)
+    start, grad = torch.randn(2, 5, 2, 3, 4)
+    kernel, expected = distribute_tensor(start.clone(), MESH, [Shard(0)]), start.clone()
+    kernel.grad, expected.grad = distribute_tensor(grad, MESH, [Shard(0)]), grad
+    symopt.torch.Adafactor([kernel], device="numpy").step()
+    torch.optim.Adafactor([expected]).step()
+    close([whole(kernel)], [expected], [start])
+
+
 def an_overflow_on_one_rank_skips_the_step_on_all():
     for kind in ("fsdp", "zero"):
         if kind == "fsdp":
@@ -189,6 +210,7 @@ def a_sharding_that_a_rule_cannot_honour_is_refused():
     flattened._fsdp_flattened = True
     for param, rule in (
         (columns, so.RowWiseAdagrad()),
+        (columns, so.Adafactor()),
         (tiles, Centred(1.0)),
         (tiles, so.Muon()),
         (flattened, so.Muon()),
@@ -343,6 +365,7 @@ SCENARIOS = [
     fsdp_matches_torch_with_one_message_a_stage,
     fsdp_reduces_across_shards,
     fsdp_gives_matrix_rules_whole_matrices,
+    fsdp_gives_adafactor_and_prodigy_the_result_of_one_process,
     an_overflow_on_one_rank_skips_the_step_on_all,
     a_replicated_tensor_counts_once,
     a_sharding_that_a_rule_cannot_honour_is_refused,

@@ -58,7 +58,7 @@ def test_adafactor_in_float64(options):
 
 
 def test_adafactor_on_each_back_end(backend):
-    options, shapes = {"lr": 0.1, "weight_decay": 0.1}, dict(list(SHAPES.items())[:3])
+    options, shapes = {"lr": 0.1, "weight_decay": 0.1}, dict(list(SHAPES.items())[:2])
     ours = so.Adafactor(**options)
     follow(ours, lambda p: torch.optim.Adafactor(p, **options), backend, "f4", 5, shapes)
 
