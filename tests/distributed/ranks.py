@@ -130,16 +130,18 @@ def fsdp_reduces_across_shards():
 
 
 def fsdp_gives_matrix_rules_whole_matrices():
-    rules = [so.chain(so.ClipByGlobalNorm(0.1), so.Muon(0.05))]
-    for rule in rules:
+    muon, often = so.chain(so.ClipByGlobalNorm(0.1), so.Muon(0.05)), {"precondition_frequency": 2}
+    soap = so.SOAP(0.05, max_precondition_dim=4, precondition_frequency=1)
+    for rule in (muon, so.Shampoo(0.05, matrix_eps=1e-3, **often), soap):
         expected = alone(lambda p, rule=rule: symopt.torch.Optimizer(p, rule, device="numpy"))
         model = sharded(network())
-        optimizer = symopt.torch.Optimizer(model.parameters(), rule)
+        device = None if WORLD == 2 and rule is not soap else "numpy"
+        optimizer = symopt.torch.Optimizer(model.parameters(), rule, device=device)
         with mock.patch.object(Chunks, "collect", autospec=True, side_effect=Chunks.collect) as spy:
             weights = train(model, optimizer, range(3))
         for ours, theirs, first in zip(weights, expected, network().parameters(), strict=True):
             assert (ours - theirs).norm() < 1e-3 * (theirs - first).norm()
-        if rule is rules[0]:
+        if rule is muon:
             owners = [call.args[-1] for call in spy.call_args_list]
             assert sorted(owners) == sorted(3 * [k % WORLD for k in range(4)])
 
