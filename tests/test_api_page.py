@@ -1,10 +1,19 @@
-import inspect
-from pathlib import Path
+"""docs/api.md is written from the docstrings."""
 
 import symopt as so
+from docs import write_api
 
 
-def test_the_reference_names_everything_public():
-    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
-    public = [n for n, value in vars(so).items() if n[0] != "_" and not inspect.ismodule(value)]
-    assert [name for name in public if f"`{name}`" not in page and f"`{name}(" not in page] == []
+def test_the_reference_is_up_to_date():
+    written = write_api.PAGE.read_text(encoding="utf-8")
+    assert written == write_api.page(), "Run `python -m docs.write_api`."
+
+
+def test_everything_public_has_a_docstring():
+    assert write_api.undocumented() == []
+
+
+def test_a_new_method_shows_in_the_reference_and_needs_a_docstring(monkeypatch):
+    monkeypatch.setattr(so.Runtime, "novel", lambda self, times=3: None, raising=False)
+    assert "`.novel(times=3)`" in write_api.page()
+    assert write_api.undocumented() == ["Runtime.novel"]

@@ -27,7 +27,7 @@ Inputs = Mapping[str, Any] | None
 
 
 class Stepper:
-    """What `bind` returns."""
+    """An optimizer joined to your arrays, with its state. `bind` makes it."""
 
     def __init__(self, optimizer: Optimizer, params: Tensors, options: Options) -> None:
         require_optimizer("The first argument of bind", optimizer)
@@ -40,6 +40,7 @@ class Stepper:
 
     @property
     def optimizer(self) -> Optimizer:
+        """The optimizer that was bound. Its hyperparameters may be assigned between steps."""
         return self._bound.optimizer
 
     @property
@@ -121,6 +122,7 @@ class Stepper:
 
     @property
     def graph(self) -> Graph:
+        """The graph of the present step. Its `variables` are the weights and their state."""
         return self.runtime.graph
 
     @property
@@ -136,6 +138,7 @@ class Stepper:
             return self.runtime.read(name)
 
     def write(self, name: str, value: Any) -> None:
+        """Replace the value of a weight, or of its state `weight/stage/slot`."""
         with self._lock:
             self.runtime.write(name, value)
 
