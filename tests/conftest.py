@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,27 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
+
+
+def pytest_collection_modifyitems(config, items):
+    """A driver takes seconds to build a kernel, so each OpenCL schedule gets a third of a test's
+    cases. The host gets all of them, and so does OpenCL with `--effort 2` or the mark."""
+    if config.getoption("--effort") > 1 or config.getoption("--device") != "cpu":
+        return
+    cases = defaultdict(list)
+    for item in items:
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        kind = next((params[k] for k in ("backend", "schedule", "device") if k in params), None)
+        if kind in ("cpu", "gpu") and not item.get_closest_marker("every_schedule"):
+            cases[item.function, kind].append(item)
+    left_out = {
+        item
+        for (_, kind), found in cases.items()
+        for number, item in enumerate(found[::-1] if kind == "cpu" else found)
+        if number % 3
+    }
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -15,7 +15,7 @@ class Execute:
         make_input = graph.sparse_input if sparse else graph.input
         self.inputs = [make_input(w.shape, w.dtype) for w in weights]
         updates = rule.make_multiple(nodes, self.inputs, graph)
-        self.runtime = so.Runtime(graph, **backend or {"device": "cpu"})
+        self.runtime = so.Runtime(graph, **backend or {"device": "host"})
         for node, array in zip(nodes, weights, strict=True):
             self.runtime.attach(node, array)
         self.exposed = {name: each[None] for name, each in graph.exposures.items() if None in each}

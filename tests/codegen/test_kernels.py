@@ -8,6 +8,8 @@ from symopt.graph.elementwise import elementwise
 from symopt.graph.operations import OPERATIONS
 from tests.reference import assert_matches_evaluator, random_feeds
 
+pytestmark = pytest.mark.every_schedule
+
 EDGES = (4, 16, 1024, 4096, 16384, 32768)
 SIZES = sorted({0, 1, 2, 7} | {edge + offset for edge in EDGES for offset in (-1, 0, 1)})
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-3, 40.0, np.inf, -np.inf, np.nan]

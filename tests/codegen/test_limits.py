@@ -12,7 +12,7 @@ def test_elements():
 
 
 def test_tensors(monkeypatch):
-    monkeypatch.setattr("symopt.graph.graph.MOST_TENSORS", 3)
+    monkeypatch.setattr("symopt.graph.variables.MOST_TENSORS", 3)
     graph = so.Graph()
     weight, grad = graph.zeros(2, name="w"), graph.input(2)
     with pytest.raises(so.GraphError, match=r"No room for .*: a graph holds 3 tensors"):

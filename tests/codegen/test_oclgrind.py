@@ -11,7 +11,7 @@ SCRIPT = """
 import sys
 import numpy as np
 import symopt as so
-from symopt.codegen import program
+from symopt.codegen import source
 from tests.codegen.examples import EXAMPLES
 from tests.random_graphs import SMALL_SHAPES, RandomGraph
 from tests.reference import assert_matches_evaluator, random_feeds
@@ -63,8 +63,8 @@ for seed in range({6 * effort}):
 
 def test_a_planted_race_is_found(findings):
     script = """
-source = program._PRINTERS["gpu"]
-program._PRINTERS["gpu"] = lambda *a: "#define barrier(fence)\\n" + source(*a)
+printer = source._PRINTERS["gpu"]
+source._PRINTERS["gpu"] = lambda *a: "#define barrier(fence)\\n" + printer(*a)
 graph = so.Graph()
 step = so.Runtime(graph, "oclgrind").compile([], so.sum(graph.zeros(100)))
 step.execute()

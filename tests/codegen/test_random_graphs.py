@@ -69,6 +69,6 @@ def test_longer_graphs_pass_the_verifier_and_print(effort):
     @given(st.integers(0, 2**32), st.integers(0, 16), st.sampled_from(["cpu", "gpu"]))
     def check(seed, length, target):
         program = so.lower(*RandomGraph(seed, length).step, target=target)
-        assert program.source.count("__kernel") == len(program.kernels)
+        assert program.source.count("__kernel") == len({each.name for each in program.kernels})
 
     check()

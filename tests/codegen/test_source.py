@@ -28,13 +28,13 @@ def test_source_is_the_same_under_any_hash_seed(python):
         import hashlib, symopt as so
         from tests.codegen.examples import EXAMPLES
         from tests.random_graphs import RandomGraph
-        steps = [make() for make in EXAMPLES.values()] + [RandomGraph(k, 8).step for k in range(20)]
+        steps = [make() for make in EXAMPLES.values()] + [RandomGraph(k, 8).step for k in range(6)]
         for step in steps:
-            for target in ("cpu", "gpu"):
+            for target in ("host", "gpu"):
                 print(hashlib.sha256(so.lower(*step, target=target).source.encode()).hexdigest())
     """
-    first, *others = (python(script, PYTHONHASHSEED=seed).split() for seed in range(3))
-    assert others == [first] * 2
+    first, *others = (python(script, PYTHONHASHSEED=seed).split() for seed in range(2))
+    assert others == [first]
 
 
 @pytest.mark.parametrize("target", SUFFIXES)

@@ -45,7 +45,7 @@ MISTAKES = {
     r"condition on 'w'.* but is 'm' \(bool, shape \(3,\)\)": (
         lambda graph, w: graph.update(w, w, where=graph.input(3, "bool", "m"))
     ),
-    "State 'm' of 'w'.* has per='column'": lambda graph, w: graph.state(RULE, w, "m", per="column"),
+    "state 'w/rule/m' has per='column'": lambda graph, w: graph.state(RULE, w, "m", per="column"),
     "no variable 'W'. Did you mean 'w'": lambda graph, w: graph.lookup("W"),
     "No rule exposes 'grad_norm'": lambda graph, w: graph.exposed("grad_norm"),
     "'w'.* updates no variable": lambda graph, w: so.lower(graph, [w]),

@@ -100,4 +100,6 @@ def test_depth_is_not_bound_by_pythons_stack():
     for _ in range(3000):
         value = value + 1
     assert value_of(value).tolist() == [3000, 3000]
-    assert so.lower(graph, graph.update(x, value)).source.count("1.0f") == 3000
+    assert (
+        so.lower(graph, graph.update(x, value)).source.count("1.0f") == 2 * 3000
+    )  # the tail repeats it

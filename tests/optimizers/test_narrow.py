@@ -43,7 +43,7 @@ def rules_for(device, mode):
 
 
 @pytest.mark.parametrize(
-    ("device", "mode"), [(d, m) for d in ("numpy", "cpu", "gpu") for m in MODES if rules_for(d, m)]
+    ("device", "mode"), [(d, m) for d in ("numpy", "host", "gpu") for m in MODES if rules_for(d, m)]
 )
 def test_rules_stay_near_their_references(backends, device, mode):
     names, backend = rules_for(device, mode), backends[device]

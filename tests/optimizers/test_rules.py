@@ -43,6 +43,7 @@ def runs(backend):
     return history, {name: many[name] for name in start}
 
 
+@pytest.mark.every_schedule
 @pytest.mark.parametrize("name", TABLE)
 def test_float32_follows_the_reference(runs, name):
     initial, grads = problem(np.float32, 20)

@@ -60,11 +60,12 @@ def test_one_optimizer_from_two_threads(schedule, shapes):
     assert state_of(step.runtime) == after_steps(40, shapes, **schedule)
 
 
-def test_eight_processes_on_one_cold_cache(python, tmp_path):
+def test_processes_share_the_drivers_cold_cache(python, tmp_path, effort):
+    count = 8 if effort > 1 else 2
     script = "from tests.steps import outcome; print(outcome(device='cpu'))"
     cold = {"XDG_CACHE_HOME": tmp_path, "POCL_CACHE_DIR": None}
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(lambda _: python(script, **cold), range(8))) == ["-1.0\n"] * 8
+        assert list(pool.map(lambda _: python(script, **cold), range(count))) == ["-1.0\n"] * count
 
 
 def interrupted(action, moment):

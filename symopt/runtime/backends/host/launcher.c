@@ -2,8 +2,6 @@
 #include "launcher.h"
 #include "sort.c"
 
-#include <string.h>
-
 #ifndef SYMOPT_LAUNCHER_API
 #define SYMOPT_LAUNCHER_API
 #endif
@@ -134,7 +132,7 @@ SYMOPT_LAUNCHER_API int symopt_sort_indices(symopt_plan *plan, int threads) {
 
 static void copy(symopt_copies copies) {
   for (int64_t k = 0; k < copies.count; ++k)
-    memcpy(copies.each[k].to, copies.each[k].from, sizeof(symopt_value));
+    __builtin_memcpy(copies.each[k].to, copies.each[k].from, sizeof(symopt_value));
 }
 
 /* Most members have the hyperparameters and the count of the one before, and so its results. */
@@ -143,7 +141,7 @@ static int calculate(symopt_plan *plan, const symopt_calculation *each) {
   const int64_t leaf_count = each->leaves, result_count = each->results;
   const int64_t *leaves_at = each->leaves_at, *results_at = each->results_at;
   symopt_value leaves[leaf_count], results[result_count];
-  memset(leaves, 0, sizeof leaves);
+  __builtin_memset(leaves, 0, sizeof leaves);
   for (int64_t member = 0; member < each->members; ++member) {
     int64_t differs = !member;
     for (int64_t k = 0; k < leaf_count; ++k) {
@@ -154,8 +152,8 @@ static int calculate(symopt_plan *plan, const symopt_calculation *each) {
     if (differs && each->compute(leaves, results, &plan->refusal)) return 1;
     for (int64_t k = 0; k < result_count; ++k) {
       char *to = image + *results_at++;
-      if (each->result_bytes[k] == 8) memcpy(to, results + k, 8);
-      else memcpy(to, results + k, 4); /* a flag too, which has room for an int */
+      if (each->result_bytes[k] == 8) __builtin_memcpy(to, results + k, 8);
+      else __builtin_memcpy(to, results + k, 4); /* a flag too, which has room for an int */
     }
   }
   return 0;
