@@ -1,5 +1,6 @@
 """Results as text: a line for the terminal, and the Markdown page of the docs."""
 
+import itertools
 import re
 import statistics
 from collections.abc import Iterator
@@ -13,10 +14,11 @@ from benchmarks.suites import SUITES
 
 PAGE = "benchmarks.md"
 HEADLINE = {
-    "matrix": "The step",
-    "iteration": "The whole iteration",
-    "gpu": "GPU steps",
-    "triton": "torch's GPU tensors",
+    "The step": ("matrix",),
+    "The whole iteration": ("iteration",),
+    "Matrix and adaptive rules": ("muon", "soap", "shampoo", "adaptive"),
+    "GPU steps": ("gpu",),
+    "torch's GPU tensors": ("triton",),
 }
 _COLUMNS = ("Row", "symopt", "Fastest peer", "Speed-up", "Of limit", "Others")
 _SUMMARY = ("Device", "Table", "Rows", "Geometric mean", "Worst row", "Below 1x")
@@ -90,14 +92,15 @@ def measured(results: Results, suite: str) -> list[tuple[Row, Outcome]]:
 
 def speedups(results: Results, *suites: str) -> dict[str, float]:
     """Over the fastest peer, for the rows that have one. By default those of the headline."""
-    found = (each for suite in suites or HEADLINE for each in measured(results, suite))
+    chosen = suites or itertools.chain(*HEADLINE.values())
+    found = (each for suite in chosen for each in measured(results, suite))
     return {row.name: ratio for row, outcome in found if (ratio := outcome.speedup())}
 
 
 def summary(everything: list[Results]) -> str:
     rows = []
     for results in everything:
-        tables = {title: speedups(results, suite) for suite, title in HEADLINE.items()}
+        tables = {title: speedups(results, *suites) for title, suites in HEADLINE.items()}
         if sum(map(bool, tables.values())) > 1:
             tables["All of these"] = speedups(results)
         for title, found in tables.items():

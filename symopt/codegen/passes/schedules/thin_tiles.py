@@ -10,8 +10,7 @@ from symopt.codegen.ir import values as ir
 from symopt.codegen.ir.statements import Allocate, Code, For, If, Let, Store, Tile
 from symopt.codegen.ir.values import LANE_COUNT, LANES, ZERO, Access, Buffer, Value
 from symopt.codegen.passes.schedules.sweeps import ONE, whole
-from symopt.codegen.passes.schedules.tiles import _fma as fma
-from symopt.codegen.passes.schedules.tiles import _with_tile as with_tile
+from symopt.codegen.passes.schedules.tiles import fma, with_tile
 from symopt.graph.node import INT32, INT64
 
 _PANEL_STEPS = 128

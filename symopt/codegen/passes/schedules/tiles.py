@@ -38,12 +38,12 @@ _STAGED_STEPS = 16
 _FIRST, _STEPS, _STEP = map(ir.variable, ("first_step", "steps", "step"))
 
 
-def _with_tile(code: Code, compute: Code, read: Callable[[Value, Value], Value]) -> Code:
+def with_tile(code: Code, compute: Code, read: Callable[[Value, Value], Value]) -> Code:
     code = replace_each(code, Tile, lambda _: compute)
     return map_values(code, lambda x: read(*x.args) if x.op == "tile" else x, {})
 
 
-def _fma(a: Value, b: Value, c: Value) -> Value:
+def fma(a: Value, b: Value, c: Value) -> Value:
     return Value("fma", (a, b, c), c.dtype, c.axes)
 
 
@@ -69,7 +69,7 @@ def in_registers(code: Code, tile: Tile) -> Code:
     read_left: Code = [left]
     if most_down > 1:
         read_left.insert(0, Let(tile.row, ir.minimum(top + r, tile.end - 1)))
-    product = _fma(factor, ir.load(panel, _STEP * vectors + part + v), ir.load(sums, own))
+    product = fma(factor, ir.load(panel, _STEP * vectors + part + v), ir.load(sums, own))
     total = ir.where(_FIRST > 0, ir.load(totals, place) + ir.load(sums, own), ir.load(sums, own))
     block: Code = [
         Allocate(sums, ZERO + _MOST_SUMS),
@@ -93,7 +93,7 @@ def in_registers(code: Code, tile: Tile) -> Code:
     ]
     if tile.symmetric:
         return mirrored(code, whole_tile, compute, totals)
-    return _with_tile(code, compute, lambda i, j: ir.load(totals, i * vectors + j // LANE_COUNT))
+    return with_tile(code, compute, lambda i, j: ir.load(totals, i * vectors + j // LANE_COUNT))
 
 
 def _prefetches(tile: Tile, top: Value, down: Value) -> Code:
@@ -178,7 +178,7 @@ def in_local_memory(code: Code, tile: Tile, target: Target) -> tuple[Allocate, C
     for total, offset in sums.items():
         left = ir.load(memory.elements, step * (rows + 1) + (THREAD + offset) // across + lefts)
         right = ir.load(memory, step * across + (THREAD + offset % across) % across)
-        add.append(Assign(total, _fma(left, right, total)))
+        add.append(Assign(total, fma(left, right, total)))
     zero = ir.const(0, INT32)
     steps = For(step, zero, zero + _STAGED_STEPS, zero + 1, add, unroll=True)
     staged: Code = [
@@ -192,7 +192,7 @@ def in_local_memory(code: Code, tile: Tile, target: Target) -> tuple[Allocate, C
         *(Store(Access(memory), THREAD + offset, total) for total, offset in sums.items()),
         BARRIER,
     ]
-    code = _with_tile(code, compute, lambda i, j: ir.load(memory, i * across + j // target.lanes))
+    code = with_tile(code, compute, lambda i, j: ir.load(memory, i * across + j // target.lanes))
     return Allocate(memory, ZERO + -(-length // target.lanes)), code
 
 
@@ -212,4 +212,4 @@ def by_dot(code: Code, tile: Tile) -> Code:
         Let(total, ir.const(0, total.dtype), mutable=True),
         For(_FIRST, ZERO, tile.depth, LANE_COUNT, [add]),
     ]
-    return _with_tile(code, compute, lambda *_: total)
+    return with_tile(code, compute, lambda *_: total)
