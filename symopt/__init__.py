@@ -44,7 +44,7 @@ from symopt.graph.graph import Graph
 from symopt.graph.indexing import lookup, one_hot
 from symopt.graph.layout import broadcast_to, reshape, transpose
 from symopt.graph.library import eigh, qr, sort_by
-from symopt.graph.matrices import as_matrix, matrix_shape, shaped_like
+from symopt.graph.matrices import OneRank, as_matrix, matrix_shape, shaped_like
 from symopt.graph.networks import (
     cross_entropy,
     elu,

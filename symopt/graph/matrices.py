@@ -1,7 +1,8 @@
 """A weight as a matrix, also where its rows lie with several processes."""
 
 import math
-from collections.abc import Callable
+
+import numpy as np
 
 from symopt.errors import GraphError
 from symopt.graph.layout import reshape
@@ -34,20 +35,41 @@ def shaped_like(matrix: Node, like: Node) -> Node:
     return _result(routine, whole, like.shape, shard)
 
 
-def on_one_rank(function: Callable[[Node], Node], x: Node) -> Node:
-    """`function(as_matrix(x))` in the shape of `x`. Ranks take the sharded matrices in rotation.
+class OneRank:
+    """Has one rank do the matrix arithmetic that belongs to the tensor `x`, if that is a shard.
 
-    The others apply `function` to an empty matrix, so that their steps have the same stages.
+    Ranks get such tensors in rotation. The others do the same arithmetic on empty matrices, so
+    that all steps have the same stages. Where `x` is whole, `take` and `give` only reshape.
     """
-    shard = shard_of(x)
-    if shard is None:
-        return shaped_like(function(as_matrix(x)), x)
-    ranks = _ranks(x, shard)
-    turn, owner = divmod(_next_number(x), ranks.size)
-    whole = _collected(x, shard, owner, turn)
-    result = function(reshape(whole, _flattened(whole.shape)))
-    routine = Routine("scatter", ranks.hand_out, (shard.axis, _whole_shape(x), owner), True, turn)
-    return _result(routine, result, x.shape, shard)
+
+    def __init__(self, x: Node) -> None:
+        shard = shard_of(x)
+        self._ranks = None if shard is None else _ranks(x, shard)
+        self._turn, self._owner = (
+            divmod(_next_number(x), self._ranks.size) if self._ranks else (0, 0)
+        )
+
+    def take(self, x: Node) -> Node:
+        """`as_matrix(x)` on that rank, and an empty matrix elsewhere. `x` may be replicated."""
+        if self._ranks is None:
+            return as_matrix(x)
+        if (shard := shard_of(x)) is not None:
+            whole = _collected(x, shard, self._owner, self._turn)
+        else:
+            shape = x.shape if self._ranks.rank == self._owner else (0, 0)
+            whole = _result(Routine("own", _own, (shape,)), x, shape, None)
+        return reshape(whole, _flattened(whole.shape))
+
+    def give(self, matrix: Node, like: Node) -> Node:
+        """That rank's `matrix` on every rank, in the shape of `like` and sharded as that is."""
+        if self._ranks is None:
+            return shaped_like(matrix, like)
+        if (shard := shard_of(like)) is not None:
+            options = (shard.axis, _whole_shape(like), self._owner)
+            routine = Routine("scatter", self._ranks.hand_out, options, True, self._turn)
+        else:
+            routine = Routine("share", self._ranks.share, (like.shape, self._owner), True, self._turn)
+        return _result(routine, matrix, like.shape, shard)
 
 
 def _flattened(shape: Shape) -> tuple[int, int]:
@@ -62,7 +84,8 @@ def _whole_shape(x: Node) -> Shape:
 
 
 def _next_number(x: Node) -> int:
-    return sum(node.op == "library" and node.routine.name == "gather" for node in x.graph.spreads)
+    calls = (node.routine for node in x.graph.spreads if node.op == "library")
+    return len({(call.turn, call.options[-1]) for call in calls if call.name == "gather"})
 
 
 def _ranks(x: Node, shard: Spread) -> TensorRanks:
@@ -88,3 +111,7 @@ def _result(routine: Routine, x: Node, shape: Shape, spread: Spread | None) -> N
 
 def _part(whole: Array, axis: int, start: int, length: int) -> tuple[Array]:
     return (whole[(slice(None),) * axis + (slice(start, start + length),)],)
+
+
+def _own(x: Array, shape: Shape) -> tuple[Array]:
+    return (x if x.shape == shape else np.empty(shape, x.dtype),)

@@ -6,7 +6,7 @@ from symopt.errors import GraphError
 from symopt.graph.functions import maximum, where
 from symopt.graph.layout import broadcast_to
 from symopt.graph.lengths import is_batched
-from symopt.graph.matrices import matrix_shape, on_one_rank
+from symopt.graph.matrices import OneRank, matrix_shape
 from symopt.graph.node import Node, Operand, all_of
 from symopt.graph.reductions import norm
 
@@ -36,14 +36,12 @@ def orthogonalize(
         x = broadcast_to(where(all_of(x.graph, masks), x, 0.0), x.shape)
     short, long = sorted(matrix_shape(x))
     at_once = _STEPS_ON_ONE_GRAM if long >= _LEAST_ASPECT * short else 1
-
-    def iterate(matrix: Node) -> Node:
-        matrix = matrix.graph.label(matrix / maximum(norm(matrix), eps), "normalized")
-        for done in range(0, steps, at_once):
-            matrix = _iterated(matrix, min(at_once, steps - done), *coefficients)
-        return matrix
-
-    return on_one_rank(iterate, x)
+    rank = OneRank(x)
+    matrix = rank.take(x)
+    matrix = x.graph.label(matrix / maximum(norm(matrix), eps), "normalized")
+    for done in range(0, steps, at_once):
+        matrix = _iterated(matrix, min(at_once, steps - done), *coefficients)
+    return rank.give(matrix, x)
 
 
 def _iterated(x: Node, steps: int, a: Operand, b: Operand, c: Operand) -> Node:

@@ -31,6 +31,9 @@ class TensorRanks(Protocol):
     def hand_out(self, whole: Array, axis: int, shape: Shape, owner: int) -> tuple[Array]:
         """This rank's shard of what `owner` gives."""
 
+    def share(self, whole: Array, shape: Shape, owner: int) -> tuple[Array]:
+        """All of what `owner` gives."""
+
 
 @dataclass(frozen=True)
 class Spread:

@@ -53,6 +53,12 @@ class Chunks:
         _finish(dist.scatter(own, parts, group=self.group, async_op=True, group_src=owner))
         return (_unpadded(own, axis, max(shape[axis] - self.rank * len(own), 0)),)
 
+    def share(self, whole: Array, shape: Shape, owner: int) -> tuple[Array]:
+        given = whole.reshape(shape) if owner == self.rank else np.empty(shape, whole.dtype)
+        message = torch.from_numpy(np.require(given, requirements="CW")).to(self.device)
+        _finish(dist.broadcast(message, group=self.group, async_op=True, group_src=owner))
+        return (message.cpu().numpy(),)
+
     def _padded(self, array: Array, axis: int, shape: Shape, chunks: int) -> Tensor:
         moved = torch.from_numpy(np.require(array, requirements="W")).movedim(axis, 0)
         length = -(-shape[axis] // self.size) * chunks

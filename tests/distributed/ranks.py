@@ -146,6 +146,29 @@ def fsdp_gives_matrix_rules_whole_matrices():
             assert sorted(owners) == sorted(3 * [k % WORLD for k in range(4)])
 
 
+def fsdp_shares_out_the_factors_of_several_matrices():
+    shapes, often = [(7, 7), (6, 6), (4, 2, 2), (5, 5)], {"precondition_frequency": 2}
+    rule = so.SOAP(0.05, **often) if WORLD == 2 else so.Shampoo(0.05, matrix_eps=1e-3, **often)
+    torch.manual_seed(0)
+    starts = [torch.randn(shape) for shape in shapes]
+    whole = [start.clone() for start in starts]
+    shards = [distribute_tensor(start.clone(), MESH, [Shard(0)]) for start in starts]
+    reference = symopt.torch.Optimizer(whole, rule, device="numpy")
+    optimizer = symopt.torch.Optimizer(shards, rule, device="host" if WORLD == 2 else "numpy")
+    with mock.patch.object(Chunks, "collect", autospec=True, side_effect=Chunks.collect) as spy:
+        for _ in range(4):
+            for weight, shard in zip(whole, shards, strict=True):
+                weight.grad = torch.randn_like(weight)
+                shard.grad = distribute_tensor(weight.grad, MESH, [Shard(0)])
+            reference.step()
+            optimizer.step()
+    for shard, weight, start in zip(shards, whole, starts, strict=True):
+        assert (shard.full_tensor() - weight).norm() < 1e-3 * (weight - start).norm()
+    owners = {call.args[-2:] for call in spy.call_args_list}
+    assert owners == {(shape, k % WORLD) for k, shape in enumerate(shapes)}
+    identical_on_all_ranks([optimizer.state[shard]["left"] for shard in shards])
+
+
 def fsdp_gives_adafactor_and_prodigy_the_result_of_one_process():
     for make in (
         lambda params: symopt.torch.Optimizer(params, so.Prodigy(d0=0.02), device="numpy"),
@@ -367,6 +390,7 @@ SCENARIOS = [
     fsdp_matches_torch_with_one_message_a_stage,
     fsdp_reduces_across_shards,
     fsdp_gives_matrix_rules_whole_matrices,
+    fsdp_shares_out_the_factors_of_several_matrices,
     fsdp_gives_adafactor_and_prodigy_the_result_of_one_process,
     an_overflow_on_one_rank_skips_the_step_on_all,
     a_replicated_tensor_counts_once,

@@ -5,7 +5,7 @@ from symopt.graph import reductions
 from symopt.graph.functions import equal, maximum, sqrt, where
 from symopt.graph.graph import Graph, graph_of
 from symopt.graph.library import eigh, qr, sort_by
-from symopt.graph.matrices import as_matrix, matrix_shape, shaped_like
+from symopt.graph.matrices import OneRank, matrix_shape
 from symopt.graph.node import Node
 from symopt.optimizers.base import Optimizer
 from symopt.optimizers.declarations import BETA, Epsilon, Hyper, Option
@@ -22,7 +22,7 @@ _SIDES = ("left", "right")
 _LEAST_NORMAL = 2.0**-126
 
 
-def _factors(rule: Optimizer, weight: Node, grad: Node) -> dict[int, tuple[Node, Node]]:
+def _factors(rule: Optimizer, weight: Node, grad: Node, rank: OneRank) -> dict[int, tuple[Node, Node]]:
     """For each axis that is preconditioned, the running mean of Gram matrices and its update."""
     graph, shape = graph_of(weight), matrix_shape(weight)
     h = rule.hyper(weight, graph)
@@ -32,25 +32,25 @@ def _factors(rule: Optimizer, weight: Node, grad: Node) -> dict[int, tuple[Node,
             f"{type(rule).__name__} mixes the rows of {weight!r}, so its gradient cannot be "
             "sparse. Give it a dense one, or give this weight another rule with configure."
         )
-    g, factors = as_matrix(grad) if axes else grad, {}
+    g, factors = rank.take(grad) if axes else grad, {}
     for axis in axes:
         factor = graph.state(rule, weight, _SIDES[axis], shape=(shape[axis], shape[axis]))
-        new = running_mean(factor, g.T @ g if axis else g @ g.T, h.betas[1])
+        new = running_mean(factor, rank.give(g.T @ g if axis else g @ g.T, factor), h.betas[1])
         graph.update(factor, new)
         factors[axis] = factor, new
     return factors
 
 
-def _multiplied(x: Node, matrices: dict[int, Node], back: bool = False) -> Node:
+def _multiplied(x: Node, matrices: dict[int, Node], rank: OneRank, back: bool = False) -> Node:
     """`left.T @ x @ right`, or going `back`, `left @ x @ right.T`. Either may be missing."""
     if not matrices:
         return x
-    y = as_matrix(x)
+    y, matrices = rank.take(x), {axis: rank.take(each) for axis, each in matrices.items()}
     if 0 in matrices:
         y = (matrices[0] if back else matrices[0].T) @ y
     if 1 in matrices:
         y = y @ (matrices[1].T if back else matrices[1])
-    return shaped_like(y, x)
+    return rank.give(y, x)
 
 
 class Shampoo(Optimizer):
@@ -76,15 +76,16 @@ class Shampoo(Optimizer):
         m, v = state.values()
         direction = graph.label(m / (corrected_root(v, h.betas[1], t) + h.eps), "adam")
         is_due = graph.label(equal((t - 1) % h.precondition_frequency, 0), "is_due")
-        factors, roots = _factors(self, weight, grad), {}
+        rank = OneRank(weight)
+        factors, roots = _factors(self, weight, grad, rank), {}
         for axis, (_, factor) in factors.items():
             root = graph.state(self, weight, f"{_SIDES[axis]}_root", shape=factor.shape)
-            values, vectors = eigh(factor)
+            values, vectors = eigh(rank.take(factor))
             relative = maximum(values, 0) / maximum(reductions.max(values), _LEAST_NORMAL)
             half = vectors * (relative + h.matrix_eps) ** (-0.25 / len(factors))
-            roots[axis] = state[root] = where(is_due, half @ half.T, root)
+            roots[axis] = state[root] = where(is_due, rank.give(half @ half.T, root), root)
         if roots:
-            shampoo = graph.label(_multiplied(m, roots), "shampoo")
+            shampoo = graph.label(_multiplied(m, roots, rank), "shampoo")
             length = maximum(reductions.norm(shampoo), _LEAST_NORMAL)
             direction = shampoo / length * reductions.norm(direction)
         step_size = graph.label(h.lr / bias_correction(h.betas[0], t, 1), "step_size")
@@ -116,21 +117,25 @@ class SOAP(Optimizer):
         is_first = graph.label(equal(t, 1), "is_first")
         is_due = graph.label(equal((t - 1) % h.precondition_frequency, 0) & (t > 1), "is_due")
         state: dict[Node, Node] = {}
-        old, bases, reordered = {}, {}, v
-        for axis, (factor, _) in _factors(self, weight, grad).items():
+        rank = OneRank(weight)
+        old, bases, orders = {}, {}, {}
+        for axis, (factor, _) in _factors(self, weight, grad, rank).items():
             old[axis] = graph.state(self, weight, f"{_SIDES[axis]}_basis", shape=factor.shape)
-            power = factor @ old[axis]
-            descending = -reductions.sum(old[axis] * power, 0)  # by estimated eigenvalue
-            reordered = shaped_like(sort_by(as_matrix(reordered), descending, axis), v)
-            source = where(is_due, sort_by(power, descending), -factor)  # one temporary for both
-            basis = where(is_due, qr(source)[0], eigh(source)[1])
+            gram, previous = rank.take(factor), rank.take(old[axis])
+            power = gram @ previous
+            orders[axis] = -reductions.sum(previous * power, 0)  # by estimated eigenvalue
+            source = where(is_due, sort_by(power, orders[axis]), -gram)  # one temporary for both
+            basis = rank.give(where(is_due, qr(source)[0], eigh(source)[1]), factor)
             bases[axis] = state[old[axis]] = where(is_first | is_due, basis, old[axis])
         if bases:
-            m = where(is_due, _multiplied(_multiplied(m, old, back=True), bases), m)
-            v = where(is_due, reordered, v)
-        rotated = graph.label(_multiplied(grad, bases), "rotated")
+            reordered = rank.take(v)
+            for axis, keys in orders.items():
+                reordered = sort_by(reordered, keys, axis)
+            m = where(is_due, _multiplied(_multiplied(m, old, rank, back=True), bases, rank), m)
+            v = where(is_due, rank.give(reordered, v), v)
+        rotated = graph.label(_multiplied(grad, bases, rank), "rotated")
         m, v = running_mean(m, rotated, beta1), running_square(v, rotated, beta2)
-        direction = _multiplied(m / (sqrt(v) + h.eps), bases, back=True)
+        direction = _multiplied(m / (sqrt(v) + h.eps), bases, rank, back=True)
         step_size = h.lr * sqrt(bias_correction(beta2, t, 2)) / bias_correction(beta1, t, 1)
         moved = weight - graph.label(step_size, "step_size") * direction
         new = shrunk(moved, h.lr, h.weight_decay)
