@@ -68,7 +68,9 @@ class OneRank:
             options = (shard.axis, _whole_shape(like), self._owner)
             routine = Routine("scatter", self._ranks.hand_out, options, True, self._turn)
         else:
-            routine = Routine("share", self._ranks.share, (like.shape, self._owner), True, self._turn)
+            routine = Routine(
+                "share", self._ranks.share, (like.shape, self._owner), True, self._turn
+            )
         return _result(routine, matrix, like.shape, shard)
 
 

@@ -22,7 +22,9 @@ _SIDES = ("left", "right")
 _LEAST_NORMAL = 2.0**-126
 
 
-def _factors(rule: Optimizer, weight: Node, grad: Node, rank: OneRank) -> dict[int, tuple[Node, Node]]:
+def _factors(
+    rule: Optimizer, weight: Node, grad: Node, rank: OneRank
+) -> dict[int, tuple[Node, Node]]:
     """For each axis that is preconditioned, the running mean of Gram matrices and its update."""
     graph, shape = graph_of(weight), matrix_shape(weight)
     h = rule.hyper(weight, graph)
