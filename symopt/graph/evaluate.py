@@ -179,7 +179,7 @@ def _product(node: Node, factors: list[Array], batch: int) -> Array:
     (rows, columns), depth = how.rows_and_columns(shape), length_at(how.depth, batch)
     left = factors[0] if len(factors) == 2 else np.ones(depth, node.dtype)
     left = left.reshape(depth, rows).T if how.left_transposed else left.reshape(rows, depth)
-    right = factors[-1]
+    right = factors[-1] * factors[-1] if how.squared else factors[-1]
     right = (
         right.reshape(columns, depth).T if how.right_transposed else right.reshape(depth, columns)
     )

@@ -67,6 +67,7 @@ class Contraction(NamedTuple):
     left_transposed: bool = False
     right_transposed: bool = False
     thin: bool = False  # a gradient of few tokens: computed wherever it is needed, never stored
+    squared: bool = False  # the only argument is squared as it is read
 
     def rows_and_columns(self, shape: Shape) -> tuple[int, int]:
         return math.prod(shape[: self.split]), math.prod(shape[self.split :])

@@ -196,7 +196,9 @@ def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool) -> Node:
     if 0 in axes and _is_masked(x):
         x = broadcast_to(where(_predicate(x, masks=True), x, IDENTITIES[op]), x.shape)
     if op == "add" and axes[-1] == len(axes) - 1:
-        return product([x], shape, Contraction(0, math.prod(x.shape[: len(axes)])))
+        squared = x.op == "mul" and x.args[0] is x.args[1]  # which then needs no temporary
+        how = Contraction(0, math.prod(x.shape[: len(axes)]), squared=squared)
+        return product([x.args[0] if squared else x], shape, how)
     first = x.ndim - len(axes)
     moved = transpose(x, [k for k in range(x.ndim) if k not in axes] + axes)
     return reshape(_reduce(op, moved, tuple(range(first, x.ndim)), True), shape)

@@ -131,8 +131,8 @@ def _product(node: Node, position: int, adjoint: Node) -> Node:
     _, depth, left_transposed, right_transposed = node.contraction[:4]
     rows, columns = node.contraction.rows_and_columns(node.shape)
     if len(node.args) == 1:
-        trailing = _split(shape, depth)
-        return reshape(adjoint, shape[trailing:])
+        of_row = reshape(adjoint, shape[_split(shape, depth) :])
+        return 2 * node.args[0] * of_row if node.contraction.squared else of_row
     # Each factor is (node, whether to transpose it); the gradient has `outer` rows.
     if position == 0:
         factors = [(adjoint, False), (node.args[1], not right_transposed)]

@@ -110,7 +110,8 @@ def _number(whole: int) -> Term:
 
 def _product(node: Node, factors: list[Term]) -> Term:
     if len(factors) == 1:
-        return notation.function("column_sum", factors)
+        name = "column_sum_of_squares" if node.contraction.squared else "column_sum"
+        return notation.function(name, factors)
     flags = (node.contraction.left_transposed, node.contraction.right_transposed)
     pairs = zip(factors, flags, strict=True)
     return notation.operation("matmul", [notation.transposed(x) if t else x for x, t in pairs])

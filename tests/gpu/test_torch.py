@@ -49,6 +49,13 @@ def test_every_rule_matches_the_evaluator(place, name):
     twins.assert_agree()
 
 
+@pytest.mark.parametrize("make", [partial(so.Adafactor, 0.1), partial(so.Prodigy, d0=0.02)])
+def test_rules_with_sums_of_their_own_match_the_evaluator(place, make):
+    twins = Twins(place, [(3, 2)])
+    twins.train(*generic(twins, make))
+    twins.assert_agree()
+
+
 @pytest.mark.parametrize("name", ["AdamW", "NAdam", *DROP_INS])
 def test_state_passes_to_torch_and_back(place, thorough, name):
     if name in DROP_INS:

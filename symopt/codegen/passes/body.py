@@ -68,6 +68,7 @@ class Product(NamedTuple):
     thin: bool = False  # its depth is small, so that the work after it is bound by memory
     tokens: int | None = None  # the operand that holds its depth, if only the step knows that
     symmetric: bool = False
+    squared: bool = False
 
 
 class Instruction(NamedTuple):
@@ -328,7 +329,7 @@ class _Extraction:
         product = Product(left[0] if left else None, right, *transposed, vectors, how.thin)
         if how.thin:
             return self._thin(node, product)
-        return product._replace(symmetric=self._pass.symmetric)
+        return product._replace(symmetric=self._pass.symmetric, squared=how.squared)
 
     def _thin(self, node: Node, product: Product) -> Product:
         """Gram matrices are not in the shape of their product, so the table must say that."""

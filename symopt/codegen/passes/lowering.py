@@ -159,8 +159,10 @@ class _Lowering:
             left = values.element_at(product.left, index)
         index = column * depth + step if product.right_transposed else step * WIDTH + column
         along = values.block_at(product.right, index, count)
+        right = values.element_at(product.right, index)
+        if product.squared:
+            along, right = along * along, right * right
         block, run = (None, along) if product.right_transposed else (along, None)
-        factors = (left, values.element_at(product.right, index))
         given = ir.all_of(*(values[arg] for arg in instruction.args))
         span = (BEGIN, END, LEFT, self._kernel.tile_rows, self._kernel.tile_columns, WIDTH, depth)
         return [
@@ -170,7 +172,7 @@ class _Lowering:
                 step,
                 column,
                 count,
-                factors,
+                (left, right),
                 block,
                 product.left_transposed,
                 *span,
