@@ -1,7 +1,7 @@
 # Each target creates the environment that it needs. PYTEST passes options: make test PYTEST="-k sparse"
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST ?= -n auto --maxprocesses 8
+PYTEST ?= -n auto --maxprocesses 8 --dist worksteal
 BIN := $(VENV)/bin
 # Compiling all of torch and jax to bytecode would take longer than installing them.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable

@@ -43,13 +43,15 @@ def pytest_collection_modifyitems(config, items):
     cases. The host gets all of them, and so does OpenCL with `--effort 2` or the mark."""
     if config.getoption("--effort") > 1 or config.getoption("--device") != "cpu":
         return
-    cases = defaultdict(list)
+    cases, left_out = defaultdict(list), set()
     for item in items:
         params = getattr(getattr(item, "callspec", None), "params", {})
         kind = next((params[k] for k in ("backend", "schedule", "device") if k in params), None)
-        if kind in ("cpu", "gpu") and not item.get_closest_marker("every_schedule"):
+        if any(kind in mark.args for mark in item.iter_markers("slow_on")):
+            left_out.add(item)
+        elif kind in ("cpu", "gpu") and not item.get_closest_marker("every_schedule"):
             cases[item.function, kind].append(item)
-    left_out = {
+    left_out |= {
         item
         for (_, kind), found in cases.items()
         for number, item in enumerate(found[::-1] if kind == "cpu" else found)

@@ -40,6 +40,8 @@ def parse_value(text: str, own: Mapping[str, type] | None = None) -> Any:
     text = text.strip()
     if len(text) > _LONGEST:
         raise SettingError(f"A value has {len(text):,} characters; the limit is {_LONGEST:,}.")
+    if "\0" in text:  # Python 3.11 raises no SyntaxError for it
+        return text
     try:
         with warnings.catch_warnings(action="ignore"):
             return _value(ast.parse(text, mode="eval").body, own or {})

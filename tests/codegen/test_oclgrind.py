@@ -44,7 +44,9 @@ def findings(python, require, tmp_path):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_each_kind_of_kernel_is_clean(findings, name):
+def test_each_kind_of_kernel_is_clean(findings, name, effort):
+    if effort == 1 and list(EXAMPLES).index(name) % 3:
+        pytest.skip("needs --effort 2; the export's tests run the same kernels under Oclgrind")
     assert findings(f"check_example({name!r}, 16)") == ""
 
 

@@ -52,15 +52,16 @@ def test_graphs_in_optimized_c(effort):
     check_graphs(4 * APART, 12 * effort, device="host")
 
 
-def test_graphs_on_each_opencl_schedule(schedule, effort):
-    check_graphs((5 + ("target" in schedule)) * APART, 5 * effort, **schedule)
+def test_graphs_on_each_opencl_schedule(opencl, effort):
+    check_graphs((5 + ("target" in opencl)) * APART, 5 * effort, **opencl)
 
 
-@pytest.mark.parametrize(("name", "count"), [("host", 2), ("cpu", 1), ("gpu", 1)])
-def test_networks(backends, effort, name, count):
+@pytest.mark.slow_on("cpu")
+@pytest.mark.parametrize(("device", "count"), [("host", 2), ("cpu", 1), ("gpu", 1)])
+def test_networks(backends, effort, device, count):
     for seed in range(count * effort):
         with naming([seed]):
-            case, backend = RandomNetwork(seed, 2), backends.get(name, {"device": name})
+            case, backend = RandomNetwork(seed, 2), backends[device]
             assert_matches_evaluator(*case.step, feeds=case.feeds(), **backend)
 
 

@@ -44,6 +44,7 @@ def twins(make_rule, shapes, **backend):
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.slow_on("gpu")
 def test_any_rule_steps_as_on_the_product(schedule, rule):
     ours, theirs, check = twins(RULES[rule], SHAPES, **schedule)
     rng = np.random.default_rng(1)
@@ -102,6 +103,7 @@ def test_nothing_the_size_of_the_gradient_is_stored(batch):
     assert cost.scratch_bytes < 4 * weight.size / 20
 
 
+@pytest.mark.slow_on("gpu")
 def test_minimize_gives_the_same_step_on_a_fixed_batch(backend):
     rng = np.random.default_rng(3)
     start, x = (rng.standard_normal(s).astype(np.float32) / 8 for s in ((64, 80), (4, 64)))

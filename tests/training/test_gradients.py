@@ -115,6 +115,7 @@ def test_products_of_every_arrangement(backend):
     twins.check(**backend)
 
 
+@pytest.mark.slow_on("gpu")
 def test_reductions_and_transposes_over_any_axes(backend):
     twins = Twins()
     x, t = twins.leaf((3, 4, 5))
@@ -126,6 +127,7 @@ def test_reductions_and_transposes_over_any_axes(backend):
     twins.check(**backend)
 
 
+@pytest.mark.slow_on("gpu")
 def test_lookups_and_losses(backend):
     twins = Twins()
     (table, s), (vector, v), (w, t) = twins.leaf((9, 20)), twins.leaf((9,)), twins.leaf((60, 37))

@@ -34,6 +34,7 @@ def batch(size, widths, dtype="float32"):
     return {"x": x, "labels": rng.integers(0, widths[-1], size).astype(np.int32)}
 
 
+@pytest.mark.slow_on("gpu")
 def test_an_mlp_trains_as_in_torch_at_every_batch_size(backend):
     widths = (131, 70, 10)
     graph, logits, loss = classifier(widths)
@@ -62,6 +63,7 @@ def test_an_mlp_trains_as_in_torch_at_every_batch_size(backend):
     assert count_builds() == builds
 
 
+@pytest.mark.slow_on("gpu")
 def test_a_recipe_with_a_norm_an_average_and_absent_inputs(schedule):
     widths = (5, 20, 3)
     graph, _, loss = classifier(widths, "float64")
@@ -146,6 +148,7 @@ def test_a_lookup_is_dense_unless_asked(backend, sparse):
         ({"x": np.zeros(3, "float32")}, r"'x' needs shape \(3, 5\)"),
     ],
 )
+@pytest.mark.slow_on("gpu")
 def test_bad_batches_change_nothing(backend, change, message):
     graph, _, loss = classifier((5, 3))
     runtime = so.Runtime(graph, **backend)
