@@ -189,6 +189,8 @@ def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool) -> Node:
         return _reduce_shard(op, x, axes, keepdims, shard)
     if shard is not None and (shard.axis in axes or (not keepdims and axes[0] < shard.axis)):
         refuse_shard(x, f"reduce axis {axis} of")
+    if all(x.shape[k] == 1 for k in axes) and not _is_masked(x):  # as in a 1 x 1 convolution
+        return reshape(x, shape)
     if axes[0] == x.ndim - len(axes):
         return reshape(
             derive("row_reduce", (x,), Reduction(op, first_axis=axes[0]), shape=kept), shape

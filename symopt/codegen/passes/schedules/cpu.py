@@ -35,7 +35,7 @@ from symopt.codegen.passes.schedules.searches import FIRST, LAST, first_chunk
 from symopt.codegen.passes.schedules.sweeps import ONE
 from symopt.codegen.target import Target
 from symopt.graph.codecs import GROUP
-from symopt.graph.node import BOOL, INT64
+from symopt.graph.node import BOOL, FLOAT64, INT64
 
 _LINE = 64
 _BYTES_AHEAD = 1024
@@ -72,7 +72,20 @@ def for_cores(kernel: Function, target: Target) -> Function:
         return replace(kernel, body=_by_tickets(chunks), lanes=target.lanes)
     is_wide = any(x.has_lanes and x.dtype.itemsize == 8 for x in values_in(kernel.body))
     body = searches.run_of_chunks(chunks, ir.variable("first_chunk"), ir.variable("last_chunk"))
+    if is_wide:
+        body = map_values(body, _divided_as_floats, {})
     return replace(kernel, body=body, lanes="register64" if is_wide else "register32")
+
+
+def _divided_as_floats(x: Value) -> Value:
+    """No processor divides a vector of integers. Positions are below 2**52, so this is exact."""
+    if x.op not in ("quotient", "remainder") or x.dtype != INT64 or not x.has_lanes:
+        return x
+    position, divisor = x.args
+    if divisor.op == "const":  # the C compiler does better
+        return x
+    quotient = ir.apply("div", position.astype(FLOAT64), divisor.astype(FLOAT64)).astype(INT64)
+    return quotient if x.op == "quotient" else position - quotient * divisor
 
 
 def _by_tickets(chunks: Chunks) -> Code:
