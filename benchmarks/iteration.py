@@ -25,6 +25,7 @@ from benchmarks.models import Residual, llama
 from benchmarks.peers import COMPILED, FUSED
 from benchmarks.recipes import MAX_NORM
 from benchmarks.row import SYMOPT, AtMost, Faster, Outcome, Row, Setup, Target
+from benchmarks.runner import allow_threads
 from benchmarks.timing import Step, race, reason, wait_for_idle_threads
 from symopt.torch.lazy.gradient import LazyGradient
 
@@ -140,6 +141,7 @@ def _resident(field: str) -> int:
 
 def _serve(case: Case, contender: str, setup: Setup, pipe: Connection) -> None:
     try:
+        allow_threads(setup)
         if contender not in (SYMOPT, FUSED):
             os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # torch then asks for huge pages
             ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)

@@ -72,18 +72,18 @@ def _measure(suite: str, number: int, setup: Setup) -> Outcome:
     warnings.simplefilter("ignore")
     with open(os.devnull, "w") as nowhere:  # some peers chat, from C too
         os.dup2(nowhere.fileno(), sys.stdout.fileno())
-    if setup.device == "host":
-        _allow_threads(setup.threads)
+    allow_threads(setup)
     return SUITES[suite].rows[number].measure(setup)
 
 
-def _allow_threads(threads: int) -> None:
+def allow_threads(setup: Setup) -> None:
     """A forked child keeps to one thread, in case its parent had started OpenMP. Ours has not."""
     from symopt.runtime.backends.host.device import HostDevice
     from symopt.runtime.devices import open_device
 
-    HostDevice(None).library.may_use_threads = True
-    assert open_device("host", threads, None).threads == threads
+    if setup.device == "host":
+        HostDevice(None).library.may_use_threads = True
+        assert open_device("host", setup.threads, None).threads == setup.threads
 
 
 def describe_machine(device: str, threads: int) -> dict[str, Any]:
