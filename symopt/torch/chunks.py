@@ -55,7 +55,7 @@ class Chunks:
 
     def share(self, whole: Array, shape: Shape, owner: int) -> tuple[Array]:
         given = whole.reshape(shape) if owner == self.rank else np.empty(shape, whole.dtype)
-        message = torch.from_numpy(np.require(given, requirements="CW")).to(self.device)
+        message = torch.from_numpy(np.require(given, requirements=["C", "W"])).to(self.device)
         _finish(dist.broadcast(message, group=self.group, async_op=True, group_src=owner))
         return (message.cpu().numpy(),)
 
