@@ -169,7 +169,7 @@ def _axes(x: Node, axis: Axis) -> list[int]:
         raise GraphError(f"Cannot reduce {x!r}: {error}.") from None
 
 
-def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool) -> Node:
+def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool, of_shard: bool = False) -> Node:
     if not isinstance(x, Node):
         tensors = list(x)
         if not tensors or axis is not None or not isinstance(tensors[0], Node):
@@ -189,7 +189,8 @@ def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool) -> Node:
         return _reduce_shard(op, x, axes, keepdims, shard)
     if shard is not None and (shard.axis in axes or (not keepdims and axes[0] < shard.axis)):
         refuse_shard(x, f"reduce axis {axis} of")
-    if all(x.shape[k] == 1 for k in axes) and not _is_masked(x):  # as in a 1 x 1 convolution
+    # As in a 1 x 1 convolution. A rank with a single row must keep to the stages of the others.
+    if all(x.shape[k] == 1 for k in axes) and not (_is_masked(x) or of_shard):
         return reshape(x, shape)
     if axes[0] == x.ndim - len(axes):
         return reshape(
@@ -203,14 +204,14 @@ def _reduce(op: str, x: Tensors, axis: Axis, keepdims: bool) -> Node:
         return product([x.args[0] if squared else x], shape, how)
     first = x.ndim - len(axes)
     moved = transpose(x, [k for k in range(x.ndim) if k not in axes] + axes)
-    return reshape(_reduce(op, moved, tuple(range(first, x.ndim)), True), shape)
+    return reshape(_reduce(op, moved, tuple(range(first, x.ndim)), True, of_shard), shape)
 
 
 def _reduce_shard(op: str, x: Node, axes: list[int], keepdims: bool, shard: Spread) -> Node:
     """Each rank reduces its own rows. If the rows are among `axes`, all then share the results."""
     own = derive("carry", (x,))
     x.graph.spreads[own] = None
-    result = _reduce(op, own, tuple(axes), keepdims)
+    result = _reduce(op, own, tuple(axes), keepdims, of_shard=True)
     if 0 in axes and result.size:
         name, options = f"{op}_over_ranks", (op, shard.gather)
         routine = Routine(name, _over_ranks, options, is_collective=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 import symopt as so
+from symopt.codegen.plan import LaunchPlan
 from symopt.graph.ranks import Spread
 
 LENGTHS = (1, 2, 3, 5, 64, 64, 130, 700)
@@ -32,22 +33,29 @@ def lowered(rule, shapes, ranks):
 
 
 def messages(program):
-    calls = [(call.stage, call.routine) for call in program.calls if call.routine.is_collective]
-    return [(stage, each.name, each.options, each.turn) for stage, each in calls]
+    """In the order in which they are sent."""
+    plan = LaunchPlan(program)
+    sent = [(each.before, "sums", len(each.nodes)) for each in plan.exchanges]
+    for call in plan.calls:
+        (node, *_), *_ = call.results
+        if (routine := node.routine).is_collective:
+            size = node.size if routine.turn is None else None
+            sent.append((call.before, routine.name, routine.options, routine.turn, size))
+    return [message for _, *message in sorted(sent, key=lambda each: each[0])]
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("rule", [so.Muon, so.Shampoo, so.SOAP])
-def test_all_ranks_send_the_same_messages_at_the_same_stages(rule, seed):
-    rng = random.Random(seed)
-    shapes = [tuple(rng.choices(LENGTHS, k=rng.choice((1, 2, 2, 2)))) for _ in range(4)]
-    options = {} if rule is so.Muon else {"max_precondition_dim": rng.choice((100, 1000))}
-    first, *others = (
-        messages(lowered(so.chain(so.ClipByGlobalNorm(1.0), rule(**options)), shapes, ranks))
-        for ranks in (Ranks(0, 3), Ranks(1, 3), Ranks(2, 3))
-    )
-    assert first
-    assert others == [first, first]
+@pytest.mark.parametrize("rule", [so.Muon, so.Shampoo, so.SOAP, so.Adafactor, so.Prodigy, so.LAMB])
+def test_all_ranks_send_the_same_messages_in_the_same_order(rule, effort):
+    for rng in map(random.Random, range(4 * effort**3)):
+        shapes = [tuple(rng.choices(LENGTHS, k=rng.choice((1, 2, 2, 2, 3)))) for _ in range(4)]
+        has_factors = rule in (so.Shampoo, so.SOAP)
+        options = {"max_precondition_dim": rng.choice((100, 1000))} if has_factors else {}
+        first, *others = (
+            messages(lowered(so.chain(so.ClipByGlobalNorm(1.0), rule(**options)), shapes, ranks))
+            for ranks in (Ranks(0, 3), Ranks(1, 3), Ranks(2, 3))
+        )
+        assert first
+        assert others == [first, first], shapes
 
 
 @pytest.mark.parametrize("rule", [so.Muon, so.Shampoo, so.SOAP])
