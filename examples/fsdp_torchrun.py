@@ -58,6 +58,7 @@ def main():
 
     if arguments.checkpoint:
         dcp.save(snapshot(first + arguments.steps), checkpoint_id=arguments.checkpoint)
+    dist.barrier()  # gloo aborts if Python exits while its threads still hold a message
     dist.destroy_process_group()
 
 

@@ -48,6 +48,7 @@ def messages(program):
 def test_all_ranks_send_the_same_messages_in_the_same_order(rule, effort):
     for rng in map(random.Random, range(4 * effort**3)):
         shapes = [tuple(rng.choices(LENGTHS, k=rng.choice((1, 2, 2, 2, 3)))) for _ in range(4)]
+        shapes += [(5, 4), (2, 7)]  # of which ranks hold two rows, one and none
         has_factors = rule in (so.Shampoo, so.SOAP)
         options = {"max_precondition_dim": rng.choice((100, 1000))} if has_factors else {}
         first, *others = (
