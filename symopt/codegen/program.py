@@ -42,7 +42,7 @@ class LoweredStep:
         passes += [combine(node, fusion.flow.ready[node] - 1) for node in fusion.combined]
         self._note_counts([binding for _, binding in passes])
         calls = library_calls(fusion)
-        workspace = take_turns(passes, calls, fusion, target.largest_buffer)
+        workspace = take_turns(passes, calls, fusion, target)
         self.calls = sorted(calls, key=lambda call: call.stage)
         self.kernels = _batch(passes, target)
         self.scratch = Scratch(

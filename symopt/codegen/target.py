@@ -31,6 +31,7 @@ class Target:
     group_size: int = 256  # threads that share a chunk on a GPU; a power of two
     largest_buffer: int | None = None  # in bytes
     cores: int = 4  # of a CPU; it changes neither the source nor any result
+    tensor_cores: bool = False  # NVIDIA's, for Triton's float32 products
 
     def __post_init__(self) -> None:
         if self.kind in ("host", "triton"):
@@ -61,8 +62,15 @@ class Target:
         return 64 if self.on_cpu else 4 * self.group_size
 
     @property
+    def least_workspace(self) -> int:
+        """In bytes. Below it, more launches would cost more than the memory is worth."""
+        return 4096 * self.group_size**2 if self.kind == "triton" else 1 << 20
+
+    @property
     def key_pieces(self) -> int:
         """The most pieces that a reduction cuts listed rows into. Each has a partial result."""
+        if self.kind == "triton":  # a program has one warp, and a large GPU runs about 4,096
+            return max(self.group_size**2 // 16, 16)
         return 1024 if self.on_cpu else self.dynamic_chunks
 
     @property

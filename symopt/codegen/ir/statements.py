@@ -85,6 +85,7 @@ class For(Statement):
     step: Value
     body: Code
     unroll: bool = False
+    pipelined: bool = False  # it stores nothing, so later turns' loads may start early
 
 
 @dataclass
@@ -192,6 +193,7 @@ class Tile(Statement):
     depth: Value
     right_run: Value | None = None  # `count` of its elements from `step` on, if those lie so
     symmetric: bool = False
+    thin: bool = False
 
 
 @dataclass
@@ -203,6 +205,8 @@ class Function:
     # Elements in a block: a number, or as many as fill one of the processor's registers.
     lanes: int | Literal["register32", "register64"] = 1
     rows: int = 1  # in a block
+    steps: int = 0  # of a product's depth, in a block of one of its factors
+    grouped: bool = False  # a block's groups of 16 lanes are an axis of their own
     threads: int = 1  # that share a chunk
     columns: tuple[str, ...] = ()  # of its tensor table
     scalars: DType | None = None  # a row of its scalars table

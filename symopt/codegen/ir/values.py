@@ -18,6 +18,8 @@ UINT32: DType = np.dtype(np.uint32)
 
 # What a value varies along, as bits. Lanes lie within groups of 16, so LANES includes GROUPS.
 UNIFORM, ROWS, GROUPS, LANES = 0, 1, 2, 6
+# The depth of a product, in place of the lanes of its left factor and the rows of its right one.
+STEPS_ACROSS, STEPS_DOWN = 8, 16
 
 _TESTS = frozenset({"less", "less_equal", "equal", "not_equal"})
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "quotient": 1}
@@ -60,9 +62,10 @@ class Value:
     - `call` (arguments; the name of a function, and its buffer)
 
     Only schedules read `group` (index: its group of 16) and `tile` (row, column). They write
-    `across` (a block; an operation and the axes that it reduces), `group_max`, `row_number`,
-    `evens` and `odds` (of two blocks), `first_lane`, `fma`, `dot`, `register_bytes`, `thread`,
-    `worker`, `workers`, `take_ticket`, `reset_tickets`, `barrier` and `prefetch`.
+    `across` (a block; an operation and the axes that it reduces), `group_max`, `group_start`,
+    `row_number`, `step_number`, `evens` and `odds` (of two blocks), `first_lane`, `fma`, `dot`,
+    `transpose`, `register_bytes`, `thread`, `worker`, `workers`, `take_ticket`, `reset_tickets`,
+    `barrier` and `prefetch`.
     """
 
     op: str
@@ -161,6 +164,7 @@ def variable(name: str, dtype: DType = INT64, axes: int = UNIFORM) -> Value:
 TRUE = const(True, BOOL)
 ZERO = const(0, INT64)
 LANE = Value("lane", (), INT32, LANES)
+GROUP_START = Value("group_start", (), INT32, GROUPS)  # the first lane of each group
 LANE_COUNT = Value("lanes", (), INT64)
 WHOLE = const(-1, INT32)  # the count of a block that has all of its lanes
 
@@ -246,8 +250,10 @@ def column(name: str, row: Value, further: Value = ZERO) -> Value:
     return Value("column", (row, further), INT64, further.axes, name)
 
 
-def inside(count: Value) -> Value:
-    return TRUE if count is WHOLE else Value("inside", (count,), BOOL, LANES | count.axes)
+def inside(count: Value, *lane: Value) -> Value:
+    """Of each lane, or of the given one."""
+    axes = (_axes(lane) or LANES) | count.axes
+    return TRUE if count is WHOLE else Value("inside", (count, *lane), BOOL, axes)
 
 
 def across(op: str, x: Value, axes: int) -> Value:
@@ -277,7 +283,7 @@ def with_args(value: Value, args: tuple[Value, ...]) -> Value:
             return apply(value.op, *args)
         case "inside":
             return inside(*args)
-        case "across" | "first_lane" | "group" | "tile":
+        case "across" | "dot" | "first_lane" | "group" | "group_max" | "tile":
             axes = value.axes
         case "load" | "load_block":
             axes = value.axes | _axes(args)

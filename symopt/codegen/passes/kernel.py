@@ -161,14 +161,28 @@ class Kernel:
 
     @property
     def tile_rows(self) -> int:
+        if self.target.kind == "triton":
+            return self._dot_tile[0]
         return _THIN_TILE[0] if self.streams_tiles else self.target.tile_rows
 
     @cached_property
     def tile_columns(self) -> int:
         assert self.body.product is not None
+        if self.target.kind == "triton":
+            return self._dot_tile[1]
         if self.streams_tiles:
             return _THIN_TILE[1]
         return 16 * int(self.body.product.attr.vectors if self.target.on_cpu else 4)
+
+    @property
+    def _dot_tile(self) -> tuple[int, int]:
+        """Sums of columns have one row, so only narrow tiles give them enough programs."""
+        assert self.body.product is not None
+        product = self.body.product
+        if product.attr.left is None:
+            return 1, 16
+        side = 64 if product.attr.thin or product.dtype.itemsize > 4 else self.target.tile_rows
+        return side, side
 
     @property
     def combines(self) -> bool:

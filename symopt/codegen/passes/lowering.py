@@ -178,6 +178,7 @@ class _Lowering:
                 *span,
                 run,
                 product.symmetric,
+                product.thin,
             ),
         ]
 

@@ -13,12 +13,12 @@ from symopt.codegen.passes.body import Binding, Body, Place
 from symopt.codegen.passes.dataflow import STAGE_STRIDE
 from symopt.codegen.passes.fusion import Fusion
 from symopt.codegen.passes.library_calls import LibraryCall
+from symopt.codegen.target import Target
 from symopt.graph.lengths import is_batched, monomial
 from symopt.graph.node import Node
 from symopt.graph.tensor import weight_of
 
 _LARGEST_TENSORS = 4  # the workspace is at most this many times the largest tensor
-_LEAST_LIMIT = 1 << 20  # below it, more launches would cost more than the memory is worth
 _SPARE = 16  # a sixteenth of the largest tensor is left for partial results
 _ALIGNMENT = 64
 
@@ -41,7 +41,7 @@ def take_turns(
     passes: list[tuple[Body, Binding]],
     calls: list[LibraryCall],
     fusion: Fusion,
-    largest_buffer: int | None,
+    target: Target,
 ) -> Workspace:
     """Moves stages, unless all temporaries fit the limit at once."""
     if not fusion.temporaries:
@@ -49,7 +49,8 @@ def take_turns(
     works: list[Work] = [*(binding for _, binding in passes), *calls]
     tensors = (p.node for work in works for p in work.places if p.kind in ("variable", "input"))
     largest = max((size_in_bytes(x) for x in tensors if not is_batched(x.size)), default=0)
-    limit = max(_LARGEST_TENSORS * largest, _LEAST_LIMIT)
+    limit = max(_LARGEST_TENSORS * largest, target.least_workspace)
+    largest_buffer = target.largest_buffer
     by_turn = any(call.routine.turn is not None for call in calls)
     sizes = shared_slots(works)[1].values()
     if sum(size for size in sizes if not is_batched(size)) <= limit and not by_turn:

@@ -1,4 +1,4 @@
-"""The Triton printer. Blocks stay blocks: [lanes], or [rows, lanes] in a kernel with tiles."""
+"""The Triton printer. Blocks stay blocks: [lanes], [groups, 16], or [rows, lanes] with tiles."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from symopt.codegen.ir import statements as st
+from symopt.codegen.ir import values as ir
 from symopt.codegen.ir.statements import Code, Function
 from symopt.codegen.ir.values import GROUPS, LANE, LANES, ROWS, TRUE, WHOLE, Access, Buffer, Value
 from symopt.codegen.target import Target
@@ -38,7 +39,8 @@ _FORMS = {
     "where": "tl.where({0}, {1}, {2})",
     "cast": "{0}.to({type})",
     "bitcast": "{0}.to({type}, bitcast=True)",
-    "dot": 'tl.dot({0}, {1}, {2}, input_precision="ieee", out_dtype={type})',
+    "dot": 'tl.dot({0}, {1}, {2}, input_precision="{attr}", out_dtype={type})',
+    "transpose": "tl.trans({0})",
     "worker": "tl.program_id(0).to(tl.int64)",
     "barrier": "tl.debug_barrier()",
 }
@@ -88,10 +90,23 @@ class _Printer:
         )
 
     def _shape(self, axes: int) -> list[int]:
-        lanes = self._lanes if axes & GROUPS else 1
-        if self._rows == 1:
-            return [lanes] * (lanes > 1)
-        return [self._rows if axes & ROWS else 1, lanes] * bool(axes)
+        steps = self._function.steps
+        if self._function.grouped:
+            return [self._lanes // GROUP, GROUP if axes & LANES == LANES else 1] * (axes >= GROUPS)
+        across = self._lanes if axes & GROUPS else steps if axes & ir.STEPS_ACROSS else 1
+        down = steps if axes & ir.STEPS_DOWN else self._rows if axes & ROWS else 1
+        return [down, across] * bool(axes) if steps or self._rows > 1 else [across] * (across > 1)
+
+    def _numbers(self, axes: int) -> str:
+        """0, 1, 2 and so on, through a block."""
+        match self._shape(axes):
+            case [length]:
+                return f"tl.arange(0, {length})"
+            case [down, 1]:
+                return f"tl.arange(0, {down})[:, None]"
+            case [1, across] if not self._function.grouped:
+                return f"tl.arange(0, {across})[None, :]"
+        return f"({self._value(ir.GROUP_START)} + tl.arange(0, {GROUP})[None, :])"
 
     def _filled(self, value: Value, axes: int) -> str:
         """In the shape that `axes` give, which a loop must not change."""
@@ -122,6 +137,9 @@ class _Printer:
                 return lines + _indented("else", self._code(otherwise)) if otherwise else lines
             case st.While(condition, body):
                 return _indented(f"while {self._value(condition)}", self._code(body))
+            case st.For(name, begin, end, step, body, pipelined=True):
+                span = f"{self._value(begin)}, {self._value(end)}, {step.attr}"
+                return _indented(f"for {name.attr} in tl.range({span})", self._code(body))
             case st.For(name, begin, end, step, body):
                 loop = st.While(name < end, [*body, st.Assign(name, name + step)])
                 return self._code([st.Let(name, begin), loop])
@@ -137,6 +155,8 @@ class _Printer:
             address = f"tl.multiple_of({address}, 16)" if access.aligned else address
             address, axes = f"{address} + {self._value(LANE)}", axes | LANES
             predicate = predicate if count is WHOLE else predicate & (count > LANE)
+        elif access.aligned:
+            address = f"tl.multiple_of({address}, [16, 16])"
         if predicate is TRUE:
             return address, "", axes
         if self._shape(axes | predicate.axes) != self._shape(axes):
@@ -153,11 +173,15 @@ class _Printer:
             case "lanes":
                 return f"tl.full([], {self._lanes}, tl.int64)"
             case "lane":
-                return f"tl.arange(0, {self._lanes})" + "[None, :]" * (self._rows > 1)
-            case "row_number":
-                return f"tl.arange(0, {self._rows})[:, None].to(tl.int64)"
+                return self._numbers(LANES)
+            case "row_number" | "step_number":
+                return f"{self._numbers(value.axes)}.to(tl.int64)"
+            case "group_start" if self._function.grouped:
+                return f"({self._numbers(GROUPS)} * {GROUP})"
+            case "group_start":
+                return self._value(LANE // GROUP * GROUP)
             case "inside":
-                return self._value(args[0] > LANE)
+                return self._value(args[0] > (*args, LANE)[1])
             case "column":
                 columns = self._function.columns
                 at = f"{self._value(args[0])} * {len(columns)} + {columns.index(str(attr))}"
@@ -174,6 +198,8 @@ class _Printer:
                 return f"{attr[0]}({', '.join([attr[1].name, *map(self._value, args)])})"
             case "across" if isinstance(attr, tuple):
                 return self._across(args[0], *attr)
+            case "group_max" if self._function.grouped:
+                return f"tl.max({self._value(args[0])}, 1, keep_dims=True)"
             case "group_max":
                 groups = [self._rows, self._lanes // GROUP, GROUP]
                 largest = f"tl.max(tl.reshape({self._value(args[0])}, {groups}), 2, keep_dims=True)"
@@ -182,7 +208,7 @@ class _Printer:
                 )
         form = _FORMS.get(f"{value.op}_{dtype.name}") or _FORMS.get(value.op)
         if form is not None:
-            return form.format(*map(self._value, args), type=_type(dtype))
+            return form.format(*map(self._value, args), type=_type(dtype), attr=attr)
         if value.op not in _INFIX:
             return f"libdevice.{value.op}({', '.join(map(self._value, args))})"
         a, b = (self._beside(x, value.axes) for x in args)
@@ -200,7 +226,8 @@ class _Printer:
         text, shape = self._value(x), self._shape(x.axes)
         if shape == self._shape(x.axes & ~axes):
             return text
-        along = ", 1, keep_dims=True" if self._shape(x.axes & ~axes) else ""
+        axis = 0 if axes == ir.STEPS_DOWN else 1
+        along = f", {axis}, keep_dims=True" if self._shape(x.axes & ~axes) else ""
         reduced = f"{_REDUCTIONS[op]}({text}{along})"
         if op == "add" or x.dtype.kind != "f":
             return reduced

@@ -18,7 +18,7 @@ from symopt.codegen.ir.statements import (
 )
 from symopt.codegen.ir.values import LANE_COUNT, ZERO, Value
 from symopt.graph.codecs import GROUP
-from symopt.graph.node import INT32
+from symopt.graph.node import INT32, INT64
 
 ONE = ZERO + 1
 HALVINGS = 4  # of at most 16 lanes
@@ -87,6 +87,19 @@ def sum_in_order(each: SumRun) -> Code:
         Let(each.variable, ir.const(0, each.variable.dtype), mutable=True),
         For(each.key, each.run.first, each.run.last, ONE, [add]),
     ]
+
+
+def sum_ahead(each: SumRun, keys: int) -> Code:
+    """`sum_in_order` for a GPU, which would wait for each load of a long run by itself."""
+    (_, first, last), at = each.run, ir.variable(f"{each.variable.attr}_key", INT64, ir.ROWS)
+    terms = [replace(each.variable, attr=f"{each.variable.attr}_{k}") for k in range(keys)]
+    ahead: Code = [
+        *(Let(x, ir.substituted(each.term, {each.key: at + k})) for k, x in enumerate(terms)),
+        *(Assign(each.variable, each.variable + term) for term in terms),
+        Assign(at, at + keys),
+    ]
+    start, rest = sum_in_order(replace(each, run=each.run._replace(first=at)))
+    return [start, Let(at, first, mutable=True), While(at + keys <= last, ahead), rest]
 
 
 def with_scalar_groups(value: Value) -> Value:

@@ -3,6 +3,7 @@
 The work that follows the product runs on those and on their transposes, so it may be any work.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from symopt.codegen.ir import values as ir
@@ -29,19 +30,24 @@ _TOP, _BEGIN, _END, _LEFT, _FIRST, _I, _J = (
 )
 
 
-def mirrored(code: Code, tile: Tile, compute: Code, totals: Buffer) -> Code:
-    """`compute` fills `totals` from `LOWER_BEGIN` on. It has room for one more square."""
+def around_tile(code: Code, rule: Callable[[Code], Code]) -> Code:
+    """`rule` takes the work that reads the tile, and gives what replaces both."""
     if Tile not in map(type, code):  # it lies in a loop over pieces
 
         def within(loop: For) -> Code:
             if Tile not in map(type, loop.body):
                 return [loop]
-            return [replace(loop, body=mirrored(loop.body, tile, compute, totals))]
+            return [replace(loop, body=around_tile(loop.body, rule))]
 
         return replace_each(code, For, within)
     at = list(map(type, code)).index(Tile)
     readers = (k for k, each in enumerate(code) if any(x.op == "tile" for x in values_in([each])))
     after = max(readers) + 1  # what is left finishes the chunk's reductions
+    return [*code[:at], *rule(code[at + 1 : after]), *code[after:]]
+
+
+def mirrored(work: Code, tile: Tile, compute: Code, totals: Buffer) -> Code:
+    """`compute` fills `totals` from `LOWER_BEGIN` on. It has room for one more square."""
     vectors = (ZERO + tile.columns) // LANE_COUNT
     is_mirror = tile.end > _TOP  # the last round is for the computed rows themselves
 
@@ -50,22 +56,20 @@ def mirrored(code: Code, tile: Tile, compute: Code, totals: Buffer) -> Code:
             return x
         return ir.load(totals, (_FIRST + x.args[0]) * vectors + x.args[1] // LANE_COUNT)
 
-    work: Code = [
+    moved: Code = [
         Let(_BEGIN, ir.where(is_mirror, tile.left, LOWER_BEGIN)),
         Let(_END, ir.where(is_mirror, ir.minimum(tile.left + tile.columns, tile.width), tile.end)),
         Let(_LEFT, ir.where(is_mirror, _TOP, tile.left)),
         Let(_FIRST, ir.where(is_mirror, tile.rows, ZERO)),
-        *map_values(
-            code[at + 1 : after], read, {tile.begin: _BEGIN, tile.end: _END, tile.left: _LEFT}
-        ),
+        *map_values(work, read, {tile.begin: _BEGIN, tile.end: _END, tile.left: _LEFT}),
     ]
     one_round: Code = [
         If(is_mirror, [_transposing(tile, totals, vectors)]),
-        If(ir.equal(_TOP, tile.left), [_symmetrizing(tile, totals, vectors)], work),
+        If(ir.equal(_TOP, tile.left), [_symmetrizing(tile, totals, vectors)], moved),
     ]
     rounds = For(_TOP, LOWER_BEGIN, tile.end + tile.columns, ZERO + tile.columns, one_round)
     begin = Let(LOWER_BEGIN, ir.maximum(tile.begin, tile.left))
-    return [*code[:at], begin, *compute, If(tile.end > LOWER_BEGIN, [rounds]), *code[after:]]
+    return [begin, *compute, If(tile.end > LOWER_BEGIN, [rounds])]
 
 
 def _transposing(tile: Tile, totals: Buffer, vectors: Value) -> For:

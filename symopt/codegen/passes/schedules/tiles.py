@@ -20,16 +20,15 @@ from symopt.codegen.ir.statements import (
     map_values,
     replace_each,
 )
-from symopt.codegen.ir.values import LANE, LANE_COUNT, LANES, ROWS, ZERO, Access, Buffer, Value
+from symopt.codegen.ir.values import LANE_COUNT, LANES, ZERO, Access, Buffer, Value
 from symopt.codegen.passes.schedules import transposes
 from symopt.codegen.passes.schedules.sweeps import ONE, whole
-from symopt.codegen.passes.schedules.symmetric_tiles import LOWER_BEGIN, mirrored
+from symopt.codegen.passes.schedules.symmetric_tiles import LOWER_BEGIN, around_tile, mirrored
 from symopt.codegen.target import Target
 from symopt.graph.node import INT32, INT64
 
 THREAD = Value("thread", (), INT32)
 BARRIER = Do(Value("barrier", (), INT64, attr="local"))
-ROW_NUMBER = Value("row_number", (), INT64, ROWS)
 
 _PANEL_STEPS = 128
 _LINE = 64
@@ -92,7 +91,7 @@ def in_registers(code: Code, tile: Tile) -> Code:
         If((tile.left < tile.width) & (tile.begin < tile.end), [panels]),
     ]
     if tile.symmetric:
-        return mirrored(code, whole_tile, compute, totals)
+        return around_tile(code, lambda work: mirrored(work, whole_tile, compute, totals))
     return with_tile(code, compute, lambda i, j: ir.load(totals, i * vectors + j // LANE_COUNT))
 
 
@@ -194,22 +193,3 @@ def in_local_memory(code: Code, tile: Tile, target: Target) -> tuple[Allocate, C
     ]
     code = with_tile(code, compute, lambda i, j: ir.load(memory, i * across + j // target.lanes))
     return Allocate(memory, ZERO + -(-length // target.lanes)), code
-
-
-def by_dot(code: Code, tile: Tile) -> Code:
-    """For blocks that are square tiles."""
-    total, lane = ir.variable("tile", tile.factors[1].dtype, ROWS | LANES), LANE.astype(INT64)
-
-    def factor(side: int, own: Value, at: Value, end: Value, step: Value) -> Value:
-        moved = ir.substituted(tile.factors[side], {own: at, tile.step: step})
-        exists = (at < end) & (step < tile.depth)
-        return ir.where(exists, moved, 0) if moved.op == "const" else ir.guarded(moved, exists)
-
-    left = factor(0, tile.row, tile.begin + ROW_NUMBER, tile.end, _FIRST + lane)
-    right = factor(1, tile.column, tile.left + lane, tile.width, _FIRST + ROW_NUMBER)
-    add = Assign(total, Value("dot", (left, right, total), total.dtype, total.axes))
-    compute: Code = [
-        Let(total, ir.const(0, total.dtype), mutable=True),
-        For(_FIRST, ZERO, tile.depth, LANE_COUNT, [add]),
-    ]
-    return with_tile(code, compute, lambda *_: total)

@@ -1,6 +1,7 @@
 """One of torch's GPUs, or the CPU under Triton's interpreter."""
 
 import hashlib
+from dataclasses import replace
 
 import torch
 
@@ -33,6 +34,8 @@ class TritonDevice(Device):
         if place.type == "cpu":
             super().__init__(f"Triton {version}'s interpreter", fitted, TorchMemory(place))
             return
+        if place.type == "cuda" and torch.version.hip is None:
+            fitted = replace(fitted, tensor_cores=torch.cuda.get_device_capability(place)[0] >= 8)
         model = torch.get_device_module(place).get_device_name(place)
         super().__init__(f"{model} (Triton {version})", fitted, TorchMemory(place))
         self.fingerprint = hashlib.sha256(f"{self.name} {torch.__version__}".encode()).hexdigest()

@@ -43,15 +43,21 @@ def load(source: str) -> ModuleType:
 
 
 def prepare(kernel: Any, programs: int, *arguments: Any) -> Callable[[], Any]:
-    """Compiles now, so that a step never fails between two launches. Returns the launch."""
+    """Compiles now, so that a step never fails between two launches. Returns the launch.
+
+    The caller keeps the tensors among the arguments alive.
+    """
     if is_interpreted():
         return np.errstate(all="ignore")(functools.partial(kernel[(programs,)], *arguments))
     try:
         options = build_options(kernel, import_triton().runtime.driver.active.get_current_target())
-        kernel.warmup(*arguments, grid=(programs,), **options)
+        launch = kernel.warmup(*arguments, grid=(programs,), **options)[programs, 1, 1]
     except Exception as error:  # from Triton, a vendor's assembler or the C compiler
         raise DeviceError(f"Triton could not build {kernel.__name__}: {error}") from error
-    return functools.partial(kernel[(programs,)], *arguments, **options)
+    # The built kernel skips Triton's search of its cache, and addresses its checks of tensors.
+    return functools.partial(
+        launch, *(x if isinstance(x, int) else x.data_ptr() for x in arguments)
+    )
 
 
 def build_options(kernel: Any, gpu: Any) -> dict[str, Any]:
