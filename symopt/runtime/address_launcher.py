@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from symopt.codegen.plan import WORD
 from symopt.graph.sparse import SparseRows
 from symopt.program import Program
 from symopt.runtime.backend import Device
@@ -15,9 +14,6 @@ from symopt.runtime.store import Store
 
 _FLOPS_PER_BYTE = 4
 _MISS_BYTES = 512  # streamed in the time that a row at a random place takes to arrive
-
-# Allocators hand out the same few addresses again and again.
-_MOST_REMEMBERED_BYTES = 128 << 10
 
 
 class AddressLauncher(Launcher):
@@ -33,8 +29,6 @@ class AddressLauncher(Launcher):
         fed = regions < plan.fed_regions
         self._fed_pointers = words[fed], regions[fed]
         self._other_pointers = words[~fed], regions[~fed], self._words[words[~fed]]
-        self._tensor_tables = self._image[plan.tensors_at : plan.scalars_at].data
-        self._remembered: dict[bytes, tuple[bytes, bytes]] = {}
         self._work = self._dense_work = self._work_for(0, 0)
         self._dense_works = {0: self._work}  # by the number of bits in the batch size
         sparse = sum(node.tensor.duplicates is not None for node in program.step.inputs)
@@ -42,14 +36,14 @@ class AddressLauncher(Launcher):
 
     def relocate(self) -> None:
         super().relocate()
-        self._remembered, self._stale_from = {}, self._plan.tensors_at
+        self._stale_from = self._plan.tensors_at
         addresses = np.array(self._memory.addresses(self._blocks), np.int64)
         words, regions, offsets = self._other_pointers
         self._words[words] = addresses[regions] + offsets
 
     def resize(self, batch_size: int) -> None:
         super().resize(batch_size)
-        self._remembered, bits = {}, batch_size.bit_length()
+        bits = batch_size.bit_length()
         if bits not in self._dense_works:
             self._dense_works[bits] = self._work_for(0, batch_size)
         self._work = self._dense_work = self._dense_works[bits]
@@ -70,12 +64,7 @@ class AddressLauncher(Launcher):
             rows = sum([v.indices.size for v in others.values() if isinstance(v, SparseRows)])
             self._work = self._dense_work + rows * self._row_work
         self._fed, self._stale_from = None, self._plan.tensors_at
-        known = self._remembered.get(addresses)
-        if known is None:
-            self._point_at(addresses)
-        else:
-            self._tensor_tables[:], present = known
-            self._set_present(present)
+        self._point_at(addresses)
         self._fed = addresses
         return blocks
 
@@ -83,10 +72,4 @@ class AddressLauncher(Launcher):
         fed = np.frombuffer(addresses, np.int64)
         words, regions = self._fed_pointers
         self._words[words] = fed[regions]
-        present = fed[: len(self._present)].astype(bool).astype(np.int64).tobytes()
-        self._set_present(present)
-        size = len(self._tensor_tables) + 2 * WORD * len(fed)
-        if (len(self._remembered) + 1) * size > _MOST_REMEMBERED_BYTES:
-            self._remembered.clear()
-        if size <= _MOST_REMEMBERED_BYTES and len(fed) == len(self._present):
-            self._remembered[addresses] = bytes(self._tensor_tables), present
+        self._set_present(fed[: len(self._present)].astype(bool).astype(np.int64).tobytes())

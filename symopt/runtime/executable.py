@@ -205,8 +205,7 @@ class Executable:
         return layouts.first_addresses
 
     def _refuse_overlap(self, addresses: bytes) -> None:
-        starts = np.frombuffer(addresses, np.int64)
-        if self._written and self._written.may_overlap(starts, self._sizes):
+        if self._written.may_overlap(memoryview(addresses).cast("q"), self._sizes):
             for node, array in zip(self.step.inputs, self._arrays_at(addresses), strict=True):
                 self._written.refuse_overlap(node, array)
         if len(self._apart) * len(addresses) > _MOST_REMEMBERED_BYTES or len(self._apart) > 256:

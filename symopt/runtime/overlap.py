@@ -41,7 +41,7 @@ class Spans:
     def __bool__(self) -> bool:
         return bool(self._entries)
 
-    def may_overlap(self, starts: Array, sizes: Array) -> bool:
+    def may_overlap(self, starts: memoryview | Array, sizes: Array) -> bool:
         """A quick test of many ranges of host memory at once."""
         if len(starts) <= _FEW:
             for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
@@ -49,7 +49,7 @@ class Spans:
                     return True
             return False
         first, reach = self._host
-        before_end = first.searchsorted(starts + sizes)
+        before_end = first.searchsorted(sizes + starts)
         return bool(np.count_nonzero(before_end > reach.searchsorted(starts, "right")))
 
     def refuse_overlap(self, node: Node, value: Any) -> None:

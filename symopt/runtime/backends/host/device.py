@@ -80,6 +80,7 @@ class HostLauncher(AddressLauncher):
         self._alive: dict[object, Array] = {}  # what the plan in C points to
         self._counts: Array | None = None
         self._numbers: Array | None = None
+        self._describe_feed()
         self._describe_launches(libraries[0])
         if arithmetic:
             self._describe_calculations(libraries[1])
@@ -87,6 +88,11 @@ class HostLauncher(AddressLauncher):
     def _read_settings(self) -> None:
         super()._read_settings()
         self._in_c.flushes_subnormals = self._flushes_subnormals
+
+    def _point_at(self, addresses: bytes) -> None:
+        self._addresses[: len(addresses)] = addresses
+        if self._library.point_tables(self._feed_pointer):
+            self._is_settled = False
 
     def _step(self) -> None:
         if self._is_all_c and self._timings is None:
@@ -115,6 +121,13 @@ class HostLauncher(AddressLauncher):
 
     def _copy_list(self, key: str, pairs: list[tuple[int, int]]) -> Copies:
         return Copies(len(pairs), self._array(key, pairs))
+
+    def _describe_feed(self) -> None:
+        self._addresses = memoryview(bytearray(WORD * (self._plan.fed_regions + 1)))
+        pairs = np.transpose(self._fed_pointers)
+        tables = map(address_of, (self._addresses, self._words, self._present))
+        feed = [*tables, len(self._present), len(pairs), self._array("pointers", pairs)]
+        self._feed_pointer = ctypes.c_void_p(self._array("feed", feed))
 
     def _describe_launches(self, kernels: ctypes.CDLL) -> None:
         plan, in_c = self._plan, self._in_c

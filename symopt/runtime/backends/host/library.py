@@ -13,9 +13,9 @@ from symopt.errors import DeviceError
 from symopt.runtime.compiler import Compiler
 from symopt.runtime.process import core_quota, is_forked
 
-HEADER, _LAUNCHER, _SORT = (
+HEADER, _LAUNCHER, _SORT, _POINTERS = (
     (files("symopt.runtime.backends.host") / name).read_text()
-    for name in ("launcher.h", "launcher.c", "sort.c")
+    for name in ("launcher.h", "launcher.c", "sort.c", "pointers.c")
 )
 _SOURCE = _LAUNCHER.replace('#include "launcher.h"', HEADER).replace('#include "sort.c"', _SORT)
 _ANY_NUMBER = 1 << 20
@@ -56,12 +56,13 @@ class LauncherLibrary:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
         self.most_threads = core_quota() or _ANY_NUMBER
-        library = _build(compiler, _SOURCE)
+        library = _build(compiler, _SOURCE + _POINTERS)
         self.take_step, self.launch_kernels = (
             library.symopt_take_step,
             library.symopt_launch_kernels,
         )
         self.sort_indices = library.symopt_sort_indices
+        self.point_tables = library.symopt_point_tables
         self.default_threads = library.symopt_default_threads
         self.launch_kernels.restype, self.default_threads.argtypes = None, [c_int]
 
