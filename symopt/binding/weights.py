@@ -195,8 +195,11 @@ class BoundWeights:
             ]
             trial = copy.deepcopy(self.optimizer)
             checkpoint.prepare_configs([trial])[0]()
-            checkpoint.check_variables(BoundStep(trial, specs, self.options).graph, idle)
-            checkpoint.check_contents()
+            # If nothing else differs, the present kernels and the memory of the state will do.
+            is_same = (specs, trial.config()) == (self.step.specs, self.optimizer.config())
+            tried = self.step if is_same else BoundStep(trial, specs, self.options)
+            checkpoint.check_variables(tried.graph, idle)
+            checkpoint.check_contents(self.step.runtime.threads)
             dormant = {
                 (name, saved.removeprefix(f"{name}/")): checkpoint.value(saved)
                 for saved, name in idle.items()
@@ -205,8 +208,11 @@ class BoundWeights:
 
             def resume() -> None:
                 load_config()
-                step = BoundStep(self.optimizer, specs, self.options, self.step.parts)
-                self._install(self._attached(step, arrays), arrays, dormant)
+                step = self.step
+                if not (is_same and step.is_current()):
+                    step = BoundStep(self.optimizer, specs, self.options, step.parts)
+                    self._attached(step, arrays)
+                self._install(step, arrays, dormant)
                 checkpoint.commit(step.runtime, [])
 
             try:

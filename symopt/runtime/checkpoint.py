@@ -10,6 +10,7 @@ import copy
 import json
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,6 +30,7 @@ from symopt.runtime.store import Store
 from symopt.runtime.stored import Stored, coding_of, current_coding
 
 FORMAT_VERSION = 1
+_SMALL = 1 << 20  # bytes, for which handing an array to a thread does not pay
 
 PathLike = str | os.PathLike[str]
 
@@ -39,6 +41,9 @@ class Holder(Protocol):
     graph: Graph
     store: Store
     originals: dict[Node, Array]
+
+    @property
+    def threads(self) -> int: ...
 
 
 def save_runtime(runtime: Holder, path: PathLike) -> None:
@@ -52,7 +57,7 @@ def load_runtime(runtime: Holder, path: PathLike) -> None:
         commits = checkpoint.prepare_configs(optimizers)
         checkpoint.check_variables(runtime.graph)
         _refuse_other_structure(checkpoint, runtime.graph, optimizers)
-        checkpoint.check_contents()
+        checkpoint.check_contents(runtime.threads)
         checkpoint.commit(runtime, commits)
 
 
@@ -73,10 +78,10 @@ def write_checkpoint(
 ) -> None:
     if "__metadata__" in values:
         raise InputError("safetensors cannot hold a tensor named '__metadata__': rename it.")
+    arrays = {name: value.array for name, value in values.items()}
     tensors = {name: [_checksum(value.array), value.coding] for name, value in values.items()}
     text = json.dumps({**description, "tensors": tensors})
     metadata = {"symopt": str(FORMAT_VERSION), "description": text, "checksum": _text_sum(text)}
-    arrays = {name: value.array for name, value in values.items()}
     try:
         replace_file(
             Path(path).expanduser().resolve(),
@@ -171,9 +176,11 @@ class Checkpoint:
         if shape != stored_shape(variable):
             raise self.error(f"{name!r} has shape {shape} there, and {stored_shape(variable)} here")
 
-    def check_contents(self) -> None:
+    def check_contents(self, threads: int) -> None:
+        arrays = {name: self._view(name).array for name in self._tensors}
+        found = _for_each(arrays, lambda _, array: _checksum(array), threads)
         for name, (checksum, _) in self._tensors.items():
-            if _checksum(self._view(name).array) != checksum:
+            if found[name] != checksum:
                 raise self.error(f"the data of {name!r} is damaged")
 
     def commit(self, runtime: Holder, changes: Sequence[Callable[[], None]]) -> None:
@@ -183,12 +190,13 @@ class Checkpoint:
             if not getattr(array.flags, "writeable", True):
                 raise self.error(f"{variable!r} is read-only here")
         store.ensure(variables.values())
+        arrays = {name: self._view(name).converted(node) for name, node in variables.items()}
+        threads = runtime.threads if store.memory.is_host else 1
 
         def write() -> None:
             for change in changes:
                 change()
-            for name, variable in variables.items():
-                store.write(variable, self._view(name).converted(variable))
+            _for_each(arrays, lambda name, array: store.write(variables[name], array), threads)
             runtime.originals = {}
 
         try:
@@ -226,6 +234,17 @@ def _refuse_other_structure(checkpoint: Checkpoint, graph: Graph, optimizers: li
                 f"{setting.name} is {loaded.value!r} there, but this graph was built with "
                 f"{built_with!r}, which needs other kernels"
             )
+
+
+def _for_each(
+    arrays: Mapping[str, Array], work: Callable[[str, Array], Any], threads: int
+) -> dict[str, Any]:
+    """Threads share the large arrays, since one cannot use all of the memory's bandwidth."""
+    large = [name for name, each in arrays.items() if threads > 1 and each.nbytes > _SMALL]
+    with ThreadPoolExecutor(threads) as pool:
+        started = {name: pool.submit(work, name, arrays[name]) for name in large}
+        done = {name: work(name, each) for name, each in arrays.items() if name not in started}
+        return done | {name: each.result() for name, each in started.items()}
 
 
 def _checksum(array: Array) -> int:

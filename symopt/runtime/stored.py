@@ -38,7 +38,7 @@ class Stored(NamedTuple):
                 f"{variable.name!r} has dtype {self.array.dtype} and the coding {self.coding!r}; "
                 "8-bit state is uint8 and names its coding."
             )
-        shape = stored_shape(self._as_saved(variable))
+        shape = variable.shape if self.coding is None else stored_shape(self._as_saved(variable))
         if self.array.shape != shape:
             raise InputError(f"{variable.name!r} needs shape {shape}, but has {self.array.shape}.")
 

@@ -297,3 +297,24 @@ def test_a_path_may_start_at_home_and_may_not_be_a_folder(tmp_path, monkeypatch)
     with pytest.raises(IsADirectoryError, match="it is a folder"):
         stepper.save("~")
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]
+
+
+def test_large_tensors_load_on_threads_into_the_step_that_is_already_built(tmp_path):
+    rng = np.random.default_rng(0)
+    weights = [rng.standard_normal(n, np.float32) for n in (300_000, 5, 400_000)]
+    stepper = so.bind(so.Adam(0.1), weights, threads=2)
+    stepper.step([w + 1 for w in weights])
+    stepper.save(path := tmp_path / "saved")
+    program, grads = stepper.program, [w - 1 for w in weights]
+    stepper.step(grads)
+    expected = [w.copy() for w in weights]
+    stepper.load(path)
+    stepper.step(grads)
+    assert stepper.program is program
+    assert all(map(np.array_equal, weights, expected))
+    damaged = bytearray(path.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    path.write_bytes(damaged)
+    with pytest.raises(so.CheckpointError, match="is damaged"):
+        stepper.load(path)
+    assert all(map(np.array_equal, weights, expected))
