@@ -122,3 +122,43 @@ def test_a_gradient_as_two_factors(triton, thorough):
         grad = outer.factors(np.random.default_rng(tokens), (70, 9), tokens)
         assert ours.step([grad]) == pytest.approx(theirs.step([outer.dense(grad)]), 1e-5)
         check()
+
+
+@pytest.mark.parametrize("shape", [(68, 36), (67, 35)], ids=["aligned", "unaligned"])
+def test_a_symmetric_product_of_several_tiles_is_exactly_symmetric(triton, shape):
+    graph = so.Graph()
+    x, other = graph.input(shape), graph.input(shape[:1] * 2)
+    kept = graph.zeros(other.shape)
+    outputs = [x @ x.T, so.sum((x.T @ x) ** 2)]
+    assert_matches_evaluator(
+        graph, [graph.update(kept, x @ x.T + other)], outputs, steps=1, **triton
+    )
+    step = so.Runtime(graph, **triton).compile([], outputs[:1])
+    (gram,) = step.execute({x: np.random.default_rng(0).standard_normal(shape, np.float32)})
+    assert np.array_equal(gram, gram.T)
+
+
+@pytest.mark.parametrize("shape", [(600, 20), (513, 3)])
+def test_sums_of_long_columns(triton, shape):
+    graph = so.Graph()
+    x = graph.input(shape)
+    assert_matches_evaluator(graph, [], [so.sum(x * x, 0)], steps=1, **triton)
+
+
+def test_a_row_that_is_listed_many_times(triton):
+    graph, updates, _ = optimized(so.SGD(0.1), [(5, 3)], sparse={})
+    indices = np.repeat([3, 0, 4], [35, 16, 15])
+    values = np.random.default_rng(0).standard_normal((len(indices), 3), np.float32)
+    feeds = [dict.fromkeys(graph.inputs.values(), so.SparseRows(indices, values))]
+    assert_matches_evaluator(graph, updates, feeds=feeds, **triton)
+
+
+def test_only_a_store_that_does_not_wait_for_its_load_has_a_barrier():
+    def barriers(keeps):
+        graph = so.Graph()
+        weight, pending = graph.zeros(9), graph.zeros(9)
+        update = graph.update(weight, weight - pending, {pending: graph.input(9) + keeps(pending)})
+        return so.lower(graph, update, target="triton").source.count("debug_barrier")
+
+    assert barriers(lambda _: 0)
+    assert not barriers(lambda old: old)
