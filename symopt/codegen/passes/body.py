@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
 from symopt.codegen.passes.dataflow import is_addressable, keeps_blocks, value_args
-from symopt.codegen.passes.fusion import Pass, Result, is_one_row
+from symopt.codegen.passes.fusion import Pass, Result
 from symopt.errors import GraphError
 from symopt.graph.coding import is_blocked, stream_of
 from symopt.graph.graph import graph_of
@@ -53,7 +53,7 @@ class Operand(NamedTuple):
     level: Level
     strides: int = 0  # for a broadcast operand: how many runs of axes it has
     blocks: str | None = None  # the kind of 8-bit state, whose scales are the next operand
-    columns: bool = False  # it is indexed by the position within a row
+    columns: bool = False  # it is indexed by the position within a row; strides find that row
     first_part: int = 0  # for a tensor in several buffers: the first of their operands
 
 
@@ -379,8 +379,9 @@ class _Extraction:
                 return Operand(storage, Level.ROW)
             if math.prod(view) == 1:
                 return Operand(storage, Level.TENSOR)
-            if split is not None and is_one_row(view, target, split):
-                return Operand(storage, Level.ELEMENT, columns=True)
+            if split is not None and (runs := _runs_of_rows(view, target, split)) is not None:
+                self.binding.strides += [number for run in runs for number in run]
+                return Operand(storage, Level.ELEMENT, len(runs), columns=True)
         if self._row_shape is not None and broadcasts_to(view, self._row_shape):
             level, target = Level.ROW, self._row_shape
         in_order = strides is None and math.prod(view) == math.prod(target)
@@ -427,6 +428,14 @@ def _packed(shape: Shape) -> Shape:
 def _strides(transpose: Node) -> Shape:
     packed = _packed(transpose.args[0].shape)
     return tuple(packed[axis] for axis in transpose.axes)
+
+
+def _runs_of_rows(shape: Shape, target: Shape, split: int) -> list[tuple[int, int, int]] | None:
+    """Where each row of `target` begins in `shape`, if broadcasting repeats only whole rows."""
+    padded = (1,) * (len(target) - len(shape)) + shape
+    if padded[split:] != target[split:] or math.prod(target[split:]) == 1:
+        return None
+    return _runs(padded[:split], _packed(padded)[:split], target[:split])
 
 
 def _runs(shape: Shape, strides: Shape, target: Shape) -> list[tuple[int, int, int]]:

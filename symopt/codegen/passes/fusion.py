@@ -323,12 +323,12 @@ def _split(each: Pass) -> int | None:
         narrow = {node.shape for node in each.nodes if node.op in LOADED} - {each.shape}
         splits = range(1, len(each.shape))
         by_row = (k for k in splits if row_shape(each.shape, k) in narrow)
-        by_column = (k for k in splits if any(is_one_row(s, each.shape, k) for s in narrow))
+        by_column = (k for k in splits if any(_is_one_row(s, each.shape, k) for s in narrow))
         return next(chain(by_row, by_column), None)
     return split
 
 
-def is_one_row(shape: Shape, target: Shape, split: int) -> bool:
+def _is_one_row(shape: Shape, target: Shape, split: int) -> bool:
     """Whether `shape` broadcasts to `target` by being repeated for every row."""
     padded = (1,) * (len(target) - len(shape)) + shape
     return padded == (1,) * split + target[split:] and math.prod(shape) != 1

@@ -192,7 +192,9 @@ class Instructions:
         if operand.level is Level.ROW or sweep is None:
             return ir.guarded(self.element_at(number, self._strided(number, ROW)), LIVE)
         first = sweep.index if operand.columns else self._element(sweep)
-        if operand.strides:
+        if operand.strides and operand.columns:
+            first = self._strided(number, ROW) + first
+        elif operand.strides:
             return self.element_at(number, self._strided(number, LANE.astype(INT64) + first))
         if operand.blocks is None:
             return self.block_at(number, first, sweep.count)
