@@ -379,3 +379,12 @@ def test_a_console_needs_no_utf_8(encoding, tmp_path):
     graph = so.Graph()
     update = so.SGD().make(graph.zeros(3, name="中"), graph.input(3), graph)
     assert shown in printed(so.lower(graph, [update]).explain)
+
+
+def test_a_checkpoint_as_a_model_gives_its_weights_and_not_their_state(tmp_path):
+    so.bind(so.Adam(), {"a/w": np.ones((4, 3), np.float32)}, device="numpy").save(tmp_path / "a")
+    assert cost("SGD", "--model", tmp_path / "a")["bytes_written"] == 4 * 12
+
+
+def test_a_second_shape_needs_its_own_option():
+    assert "write --shape before each" in symopt("explain", "SGD", "--shape", "3", "b=4x2").err

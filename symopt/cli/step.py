@@ -95,6 +95,9 @@ def build_step(options: argparse.Namespace, default_shape: str | None) -> tuple[
     # --model takes every word after it, settings included.
     late = [word for word in options.model if re.match(r"[\w-]+=", word) and not isfile(word)]
     options.model = [word for word in options.model if word not in late]
+    for word in options.settings if options.shape else ():
+        if re.fullmatch(r"[^=]+=\d+(x\d+)+", word):
+            raise InputError(f"{word!r:.80} looks like a shape: write --shape before each tensor.")
     for module in options.modules:
         import_module(module)
     try:

@@ -1,7 +1,7 @@
 """The weights of a step, from the command line or from a model's header."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +45,11 @@ def parse_shape(spec: str, default_name: str) -> Weight:
     return Weight(name.strip() or default_name, tuple(map(int, lengths)), "float32")
 
 
+def _is_state(name: str, names: Container[str]) -> bool:
+    """In a checkpoint, a weight's state is named `weight/stage/slot`."""
+    return name.count("/") > 1 and name.rsplit("/", 2)[0] in names
+
+
 def model_weights(spec: str) -> Iterator[Weight]:
     """Those of a model that symopt knows, or of a safetensors file, whose data is not read."""
     path, known = Path(spec), spec.strip().lower().replace("-", "").replace("_", "")
@@ -57,6 +62,8 @@ def model_weights(spec: str) -> Iterator[Weight]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             parts = {name: file.get_slice(name) for name in file.offset_keys()}
+            if "symopt" in (file.metadata() or {}):
+                parts = {name: each for name, each in parts.items() if not _is_state(name, parts)}
             header = [(name, each.get_shape(), each.get_dtype()) for name, each in parts.items()]
     except (safetensors.SafetensorError, OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {spec!r} as a whole safetensors file: {error}") from None

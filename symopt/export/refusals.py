@@ -21,8 +21,8 @@ REFUSED: list[tuple[Callable[[Node], bool], str]] = [
     ),
     (
         lambda node: node.op == "library",
-        "This step uses {node.routine.name}, for which the host calls a library. An export "
-        "stands alone, so it cannot hold that.",
+        "This step uses {node.routine.name}, for which the host calls a library, as SOAP and "
+        "Shampoo do. An export stands alone, so it cannot hold such a rule.",
     ),
 ]
 

@@ -17,6 +17,7 @@ from symopt.graph.node import (
     joint_conditions,
 )
 from symopt.graph.operations import OPERATIONS
+from symopt.graph.operators import Comparison
 
 _HOST = Tier.HOST
 
@@ -28,6 +29,10 @@ def elementwise(op: str, *operands: object) -> Node:
             graph = operand.graph
             break
     else:
+        if any(isinstance(operand, Comparison) for operand in operands):
+            return elementwise(
+                op, *(x.node() if isinstance(x, Comparison) else x for x in operands)
+            )
         raise GraphError(f"{op} needs at least one node; in a Rule, use sympy's functions.")
     args: list[Node] = []
     shape: Shape = ()

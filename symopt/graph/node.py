@@ -17,7 +17,7 @@ from symopt.errors import GraphError
 from symopt.graph.lengths import Batched, monomial
 from symopt.graph.lengths import Shape as Shape
 from symopt.graph.operations import OPERATIONS
-from symopt.graph.operators import Functions, Operators
+from symopt.graph.operators import Comparison, Functions, Operators
 from symopt.graph.settings import Cell
 
 DType: TypeAlias = np.dtype[Any]
@@ -114,6 +114,7 @@ class NodeTable:
         self.unguarded: dict[Node, Node] = {}
         # Nodes that are built so that flushing subnormals changes them no more than rounding does.
         self.flush_safe: set[Node] = set()
+        self.rebound: set[Node] = set()  # by `+=` and the like, which change no node
         self.draws: Counter[str] = Counter()  # of random numbers, by the tensor they are for
 
     def label(self, node: Node, label: str) -> Node:
@@ -126,8 +127,8 @@ class NodeTable:
 class Node(Operators):
     """An immutable symbolic tensor, with a `shape` and a `dtype` but no values until a step runs.
 
-    It takes `+ - * / // % ** @`, `< <= > >=`, `& | ~`, slices and `[indices]`. `==` compares
-    identity, so use `so.equal` for values. Equal expressions in one graph are the same object.
+    It takes `+ - * / // % ** @`, `< <= > >= == !=`, `& | ~`, slices and `[indices]`. To Python,
+    two nodes are equal only if they are one object, as equal expressions in one graph are.
     """
 
     # Besides the elementwise `OPERATIONS`, `op` is one of these, with its `attr`:
@@ -321,6 +322,8 @@ def _number(value: object, graph: NodeTable) -> Node:
         return constant(graph, float(value), FLOAT64)
     if isinstance(value, Batched):
         return length_node(graph, value)
+    if isinstance(value, Comparison):
+        return as_node(value.node(), graph)
     raise GraphError(
         f"Expected a node or a real number, got {type(value).__name__}. "
         "Arrays enter a graph through graph.variable or graph.input."

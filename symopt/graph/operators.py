@@ -65,6 +65,35 @@ class Operators:
     def __bool__(self) -> bool:
         raise GraphError(f"{self!r} has no value until the step runs: use so.where, not `if`.")
 
+    def __float__(self) -> float:
+        raise NotANumberError(
+            f"{self!r} has no value until the step runs: use symopt's functions, such as so.sqrt."
+        )
+
+    def __eq__(self, other: object) -> Any:
+        return Comparison(self, other, True)
+
+    def __ne__(self, other: object) -> Any:
+        return Comparison(self, other, False)
+
+    __hash__ = object.__hash__
+
+    def __iadd__(self, other: Self | float) -> Self:
+        return self._in_place(self + other)
+
+    def __isub__(self, other: Self | float) -> Self:
+        return self._in_place(self - other)
+
+    def __imul__(self, other: Self | float) -> Self:
+        return self._in_place(self * other)
+
+    def __itruediv__(self, other: Self | float) -> Self:
+        return self._in_place(self / other)
+
+    def _in_place(self, result: Self) -> Self:
+        self.graph.rebound.add(self)
+        return result
+
     def __add__(self, other: Self | float) -> Self:
         return self.graph.functions.elementwise("add", self, other)
 
@@ -127,6 +156,39 @@ class Operators:
 
     def __invert__(self) -> Self:
         return self.graph.functions.elementwise("not", self)
+
+
+class NotANumberError(GraphError, TypeError):
+    """A `TypeError` too, which is what code that tries `float` expects."""
+
+
+class Comparison:
+    """What `==` and `!=` give. In a graph it compares values. Python's containers need identity."""
+
+    __slots__ = ("_is_equal", "_left", "_right")
+
+    def __init__(self, left: Any, right: object, is_equal: bool) -> None:
+        self._left, self._right, self._is_equal = left, right, is_equal
+
+    def node(self) -> Any:
+        op = "equal" if self._is_equal else "not_equal"
+        return self._left.graph.functions.elementwise(op, self._left, self._right)
+
+    def __bool__(self) -> bool:
+        left, right = self._left, self._right
+        # A test of a hyperparameter only chooses the general case, which is right for any value.
+        if type(right) in (int, float) and (left.shape or left.dtype.kind == "i" or left.tier):
+            return bool(left)
+        return (left is right) is self._is_equal
+
+    def __and__(self, other: Any) -> Any:
+        return self.node() & other
+
+    def __or__(self, other: Any) -> Any:
+        return self.node() | other
+
+    def __invert__(self) -> Any:
+        return ~self.node()
 
 
 def _sequence(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

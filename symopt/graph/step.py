@@ -102,6 +102,7 @@ def select_step(
     for check in graph.checks.values():
         check()
     graph.check_assumptions()
+    _refuse_lost_changes(graph)
 
     nodes = reachable(update_nodes + output_nodes)
     assignments: dict[Node, Node] = {}
@@ -124,6 +125,15 @@ def select_step(
     if uses_batch and not any(BATCH in node.shape for node in inputs):
         raise GraphError("This step uses the batch size, but none of the inputs that tell it.")
     return Step(graph, nodes, assignments, output_nodes, inputs, variables)
+
+
+def _refuse_lost_changes(graph: Graph) -> None:
+    state = {x for x in graph.rebound if x.op == "variable" and x.tensor.role != "weight"}
+    for lost in state.difference(x.assignment.variable for x in graph.history if state):
+        raise GraphError(
+            f"The state {lost!r} is never stored: `+=` and the like make a new node. Write "
+            "`new = old + ...`, and pass {old: new} to graph.update."
+        )
 
 
 def _nodes(graph: Graph, given: Node | Iterable[Node]) -> list[Node]:

@@ -143,9 +143,14 @@ def _as_numpy(node: Node, value: Any) -> Array:
     if isinstance(value, np.ma.MaskedArray):
         raise InputError(f"{node!r} was given a masked array; say what is meant with .filled().")
     try:
+        if hasattr(value, "tocoo"):
+            raise TypeError("SciPy's sparse arrays are not taken")
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{node!r} was given a {type(value).__name__}: {error}") from None
+        is_sparse = isinstance(value, tuple) or hasattr(value, "tocoo")
+        hint = " A sparse gradient is so.SparseRows(indices, values)." * is_sparse
+        cause = str(error).removesuffix(".")
+        raise InputError(f"{node!r} was given a {type(value).__name__}: {cause}.{hint}") from None
 
 
 def _device_array_in_order(node: Node, array: Any) -> Array:

@@ -1,5 +1,6 @@
 """A mistake raises on the line that makes it, and names the tensor."""
 
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,8 @@ MISTAKES = {
     "real number, got ndarray": lambda graph, w: np.ones(3) * w,
     "real number, got complex": lambda graph, w: w * 1j,
     "use so.where, not `if`": lambda graph, w: max(w, 0),
+    "'w'.* has no value until the step runs": lambda graph, w: 1 if w == 0 else 2,
+    "use symopt's functions, such as so.sqrt": lambda graph, w: math.sqrt(w),
     "where needs a boolean.* 'w'": lambda graph, w: so.where(w, 1, 0),
     "and needs a boolean.* 'w'": lambda graph, w: (w > 0) & w,
     "sqrt needs at least one node": lambda graph, w: so.sqrt(2.0),

@@ -2,7 +2,11 @@
 
 import pickle
 import threading
+from contextlib import nullcontext
 from pathlib import Path
+
+import numpy as np
+import pytest
 
 import symopt as so
 from tests.optimizers.driver import Trainer, assert_near
@@ -60,3 +64,35 @@ def test_optimizers_pickled_by_the_first_release_load_and_step():
             trainer.step(**{"0": [3, 4]})
         assert_near(old["0"], new["0"])
         assert old["0"][0] != 1
+
+
+def test_equality_compares_values_in_a_graph_and_identity_in_python():
+    class Marks(so.Optimizer):
+        def make(self, weight, grad, graph):
+            count, lr = graph.count(self, weight), self.hyper(weight, graph).lr
+            assert lr != 0 and grad not in [weight] and grad == grad
+            is_due = (count % 2 != 0) & ~(count == 3)
+            marks = so.where(grad == 0, 1, 0) + so.where(grad != grad, 10, 0)
+            return graph.update(weight, weight + so.where(is_due, marks, 100))
+
+    weight = np.zeros(3, np.float32)
+    stepper = so.bind(Marks(lr=0.1), [weight], device="numpy")
+    for _ in range(3):
+        stepper.step([np.float32([0, 2, np.nan])])
+    assert weight.tolist() == [201, 200, 210]
+
+
+@pytest.mark.parametrize("stores", [True, False])
+def test_state_that_is_changed_in_place_must_be_stored(stores):
+    class Heavy(so.Optimizer):
+        def make(self, weight, grad, graph):
+            m = old = graph.state(self, weight, "m")
+            m += grad
+            return graph.update(weight, weight - m, {old: m} if stores else {})
+
+    weight = np.zeros(1, np.float32)
+    with nullcontext() if stores else pytest.raises(so.GraphError, match=r"/m'.* is never stored"):
+        stepper = so.bind(Heavy(lr=1), [weight], device="numpy")
+        for _ in range(2):
+            stepper.step([np.ones(1, np.float32)])
+    assert weight == -3 * stores
