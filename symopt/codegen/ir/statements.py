@@ -195,6 +195,11 @@ class Tile(Statement):
     symmetric: bool = False
     thin: bool = False
 
+    @property
+    def only_sums(self) -> bool:
+        """Whether its left side is one row of ones."""
+        return self.factors[0].op == "const"
+
 
 @dataclass
 class Function:

@@ -170,7 +170,7 @@ class Kernel:
         assert self.body.product is not None
         if self.target.kind == "triton":
             return self._dot_tile[1]
-        if self.streams_tiles:
+        if self.streams_tiles or (self.target.on_cpu and self.body.product.attr.left is None):
             return _THIN_TILE[1]
         return 16 * int(self.body.product.attr.vectors if self.target.on_cpu else 4)
 

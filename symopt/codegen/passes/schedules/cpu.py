@@ -30,7 +30,15 @@ from symopt.codegen.ir.statements import (
     values_in,
 )
 from symopt.codegen.ir.values import LANE_COUNT, LANES, ZERO, Access, Buffer, Value
-from symopt.codegen.passes.schedules import induction, searches, strips, sweeps, thin_tiles, tiles
+from symopt.codegen.passes.schedules import (
+    column_sums,
+    induction,
+    searches,
+    strips,
+    sweeps,
+    thin_tiles,
+    tiles,
+)
 from symopt.codegen.passes.schedules.searches import FIRST, LAST, first_chunk
 from symopt.codegen.passes.schedules.sweeps import ONE
 from symopt.codegen.target import Target
@@ -52,7 +60,7 @@ def for_cores(kernel: Function, target: Target) -> Function:
     (chunks,) = find(kernel.body, Chunks)
     code, loop, tile = chunks.body, *(next(find(chunks.body, k), None) for k in (RowLoop, Tile))
     buffers = [each.buffer for each in code if isinstance(each, Bind)]
-    is_thin = isinstance(tile, Tile) and tile.rows < target.tile_rows
+    is_thin = isinstance(tile, Tile) and tile.thin
     if tile is None and not (isinstance(loop, RowLoop) and loop.run):
         code = replace_each(code, Sweep, _prefetching_streams)
     code = replace_each(code, RowLoop, lambda each: _rows(each, buffers))
@@ -64,6 +72,8 @@ def for_cores(kernel: Function, target: Target) -> Function:
     code = replace_each(code, Once, lambda each: each.body)
     if isinstance(tile, Tile) and is_thin:
         code = thin_tiles.streamed(code, tile, lambda *span: _prefetch_span(buffers, *span))
+    elif isinstance(tile, Tile) and tile.only_sums:
+        code = column_sums.row_by_row(code, tile)
     elif isinstance(tile, Tile):
         code = tiles.in_registers(code, tile)
     reach = {_REACH: LANE_COUNT if target.kind == "host" else ONE}

@@ -23,12 +23,12 @@ _BEGIN, _END, _LEFT = (ir.variable(f"square_{name}") for name in ("begin", "end"
 
 
 def steps_at_once(tile: Tile) -> int:
-    return _STEPS_OF_SUMS if _only_sums(tile) else _STEPS
+    return _STEPS_OF_SUMS if tile.only_sums else _STEPS
 
 
 def by_dot(code: Code, tile: Tile, target: Target) -> Code:
     total = ir.variable("tile", tile.factors[1].dtype, ROWS | LANES)
-    if _only_sums(tile):
+    if tile.only_sums:
         return with_tile(code, _column_sums(tile, total), lambda *_: total)
     # Three products of 11-bit halves have nearly all of float32's digits.
     precision = _PRECISION if target.tensor_cores and total.dtype == FLOAT32 else "ieee"
@@ -40,10 +40,6 @@ def by_dot(code: Code, tile: Tile, target: Target) -> Code:
     if tile.symmetric:
         code = around_tile(code, lambda work: _mirrored(tile, total, compute, work))
     return with_tile(code, compute, lambda *_: total)
-
-
-def _only_sums(tile: Tile) -> bool:
-    return tile.factors[0].op == "const"
 
 
 def _column_sums(tile: Tile, total: Value) -> Code:

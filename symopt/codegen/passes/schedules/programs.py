@@ -61,7 +61,7 @@ def for_block_programs(kernel: Function, target: Target) -> Function:
         kernel = replace(kernel, lanes=lanes, threads=threads, grouped=has_groups)
     else:
         code = replace_each(dots.by_dot(code, tile, target), RowLoop, _all_rows_at_once)
-        threads = target.group_size if tile.thin or tile.rows == 1 else _DOT_THREADS
+        threads = target.group_size if tile.thin or tile.only_sums else _DOT_THREADS
         steps = dots.steps_at_once(tile)
         kernel = replace(kernel, rows=tile.rows, lanes=tile.columns, threads=threads, steps=steps)
     code = replace_each(code, Reduce, _reduce)

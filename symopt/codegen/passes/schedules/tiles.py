@@ -57,7 +57,6 @@ def in_registers(code: Code, tile: Tile) -> Code:
     top, part, r, v, down, along = map(ir.variable, ("top", "part", "r", "v", "down", "along"))
     vectors = (ZERO + tile.columns) // LANE_COUNT
     registers = Value("register_bytes", (), INT64) // (LANE_COUNT * dtype.itemsize)
-    most_down = 1 if tile.factors[0].op == "const" else _MOST_DOWN
 
     def each_sum(before: Code, inner: Code) -> For:
         return For(r, ZERO, down, ONE, [*before, For(v, ZERO, along, ONE, inner, True)], True)
@@ -65,9 +64,7 @@ def in_registers(code: Code, tile: Tile) -> Code:
     own, factor = r * along + v, ir.variable("factor", dtype)
     place = (top - tile.begin + r) * vectors + part + v
     left = Let(factor, ir.substituted(tile.factors[0], {tile.step: _FIRST + _STEP}))
-    read_left: Code = [left]
-    if most_down > 1:
-        read_left.insert(0, Let(tile.row, ir.minimum(top + r, tile.end - 1)))
+    read_left: Code = [Let(tile.row, ir.minimum(top + r, tile.end - 1)), left]
     product = fma(factor, ir.load(panel, _STEP * vectors + part + v), ir.load(sums, own))
     total = ir.where(_FIRST > 0, ir.load(totals, place) + ir.load(sums, own), ir.load(sums, own))
     block: Code = [
@@ -87,7 +84,7 @@ def in_registers(code: Code, tile: Tile) -> Code:
     compute: Code = [
         Allocate(totals, vectors * (tile.rows + tile.columns * tile.symmetric)),
         Let(along, ir.maximum(ir.minimum(vectors, registers // 8), 1)),
-        Let(down, ir.maximum(ir.minimum(registers // 2 // along, most_down), 1)),
+        Let(down, ir.maximum(ir.minimum(registers // 2 // along, _MOST_DOWN), 1)),
         If((tile.left < tile.width) & (tile.begin < tile.end), [panels]),
     ]
     if tile.symmetric:
