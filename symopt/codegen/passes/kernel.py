@@ -19,7 +19,7 @@ from symopt.graph.tensor import Array
 
 # What may name something in source. Tensors' names never do.
 _PLAIN = re.compile(r"[a-z][a-z0-9_]{0,39}")
-_THIN_TILE = (8, 256)
+_THIN_TILE = (96, 256)
 _USUAL_BATCH = 64  # for choices that affect speed alone
 
 

@@ -1,83 +1,127 @@
-"""A CPU's tiles of a thin product, where the update that follows costs more than the product.
+"""A CPU's tiles of a thin product, where the update that follows costs as much as the product.
 
-A tile is a few rows high. The right factor is small enough to be read where it lies, and the
-weights and state of the next tile are fetched while this one's sums keep the processor busy.
+A tile is done in bands of a few rows, which share one packed copy of the right factor. The weights
+and state of the next band are fetched while this one's sums keep the processor busy.
 """
 
 from collections.abc import Callable
 
 from symopt.codegen.ir import values as ir
-from symopt.codegen.ir.statements import Allocate, Code, For, If, Let, Store, Tile
+from symopt.codegen.ir.statements import Allocate, Code, For, If, Let, Store, Tile, map_values
 from symopt.codegen.ir.values import LANE_COUNT, LANES, ZERO, Access, Buffer, Value
 from symopt.codegen.passes.schedules.sweeps import ONE, whole
-from symopt.codegen.passes.schedules.tiles import fma, with_tile
+from symopt.codegen.passes.schedules.symmetric_tiles import around_tile
+from symopt.codegen.passes.schedules.tiles import fma
 from symopt.graph.node import INT32, INT64
 
 _PANEL_STEPS = 128
+_BAND = 12  # rows
 _ALONG = 2  # vectors of sums for each row
+_SPAN = LANE_COUNT * _ALONG
+_FIRST, _STEPS, _STEP, _TOP, _PART, _R, _V, _DOWN, _UPCOMING, _BEGIN, _END = map(
+    ir.variable, ["first_step", "steps", "step", "top", "part", "r", "v", "down", "upcoming", "band", "band_end"]
+)
 
 Prefetch = Callable[[Value, Value], Code]  # from an element, so many of them
 
 
 def streamed(code: Code, tile: Tile, prefetch: Prefetch) -> Code:
-    assert tile.right_block is not None
-    dtype = tile.right_block.dtype
-    totals, sums, lefts = (
-        Buffer(x, dtype, "private", axes=LANES) for x in ("tile", "sums", "lefts")
+    dtype, vectors = tile.factors[1].dtype, (ZERO + tile.columns) // LANE_COUNT
+    totals, panel, lefts = (
+        Buffer(x, dtype, "private", axes=LANES) for x in ("tile", "panel", "lefts")
     )
-    names = ("first_step", "steps", "step", "top", "part", "r", "v", "down", "upcoming")
-    first, steps, step, top, part, r, v, down, upcoming = map(ir.variable, names)
-    vectors, span = (ZERO + tile.columns) // LANE_COUNT, LANE_COUNT * _ALONG
     registers = Value("register_bytes", (), INT64) // (LANE_COUNT * dtype.itemsize)
-
-    def unrolled(variable: Value, count: Value, body: Code) -> For:
-        return For(variable, ZERO, count, ONE, body, unroll=True)
-
-    def each_sum(body: Code) -> For:
-        return unrolled(v, ZERO + _ALONG, [unrolled(r, down, body)])
-
-    own, right = ir.load(sums, r * _ALONG + v), ir.variable("right", dtype, LANES)
-    left = ir.load(lefts.elements, step * tile.rows + top + r)
-    count = ir.maximum(ir.minimum(tile.width - tile.column, LANE_COUNT), 0).astype(INT32)
-    add_vector: Code = [
-        Let(tile.column, tile.left + part + v * LANE_COUNT),
-        Let(tile.count, count),
-        Let(right, tile.right_block),
-        unrolled(r, down, [Store(Access(sums), r * _ALONG + v, fma(left, right, own))]),
+    columns, beside = ir.minimum(tile.width - tile.left, tile.columns), tile.left + tile.columns
+    at_step = Let(tile.step, _FIRST + _STEP)
+    is_deep = tile.depth > _PANEL_STEPS  # then each band must pack for itself
+    block = [
+        _unrolled(_R, _DOWN, prefetch(_UPCOMING + (_TOP + _R) * tile.width + _PART, _SPAN)),
+        *_block(tile, totals, panel, lefts),
     ]
-    one_step = [Let(tile.step, first + step), unrolled(v, ZERO + _ALONG, add_vector)]
-    add: Code = [For(step, ZERO, steps, ONE, one_step)]
-    place = (top + r) * vectors + part // LANE_COUNT + v
-    start = ir.where(first > 0, ir.load(totals, place), 0)
-    block: Code = [
-        unrolled(r, down, prefetch(upcoming + (top + r) * tile.width + part, span)),
-        Allocate(sums, ZERO + tile.rows * _ALONG),
-        each_sum([Store(Access(sums), r * _ALONG + v, start)]),
-        If(tile.left + part + span <= tile.width, whole(add, tile.count), add),
-        each_sum([Store(Access(totals), place, own)]),
-    ]
-    copy_left: Code = [
-        Let(tile.row, ir.minimum(tile.begin + r, tile.end - 1)),
-        Store(Access(lefts.elements), step * tile.rows + r, tile.factors[0]),
-    ]
-    columns = ir.minimum(tile.width - tile.left, tile.columns)
+    packing = (
+        _pack_right(tile, panel, columns),
+        _pack_left(tile, lefts, ir.where(is_deep, _END, tile.end)),
+    )
+    pack = For(_STEP, ZERO, _STEPS, ONE, [at_step, *packing])
     one_panel: Code = [
-        Let(steps, ir.minimum(tile.depth - first, _PANEL_STEPS)),
-        Allocate(lefts, (ZERO + _PANEL_STEPS * tile.rows) // LANE_COUNT),
-        For(step, ZERO, steps, ONE, [one_step[0], unrolled(r, ZERO + tile.rows, copy_left)]),
-        For(part, ZERO, columns, span, [For(top, ZERO, tile.end - tile.begin, down, block)]),
+        Let(_STEPS, ir.minimum(tile.depth - _FIRST, _PANEL_STEPS)),
+        If(ir.equal(_BEGIN, tile.begin) | is_deep, [pack]),
+        For(_PART, ZERO, columns, _SPAN, [For(_TOP, ZERO, _END - _BEGIN, _DOWN, block)]),
     ]
-    beside = tile.left + tile.columns
-    compute: Code = [
-        Allocate(totals, vectors * tile.rows),
-        Let(down, ir.minimum(registers // (2 * _ALONG), tile.rows)),
-        Let(
-            upcoming,
-            ir.where(beside < tile.width, tile.begin * tile.width + beside, tile.end * tile.width),
-        ),
+    next_tile = ir.where(
+        beside < tile.width, tile.begin * tile.width + beside, tile.end * tile.width
+    )
+
+    def read(x: Value) -> Value:
+        if x.op != "tile":
+            return x
+        return ir.load(totals, x.args[0] * vectors + x.args[1] // LANE_COUNT)
+
+    def in_bands(work: Code) -> Code:
+        band: Code = [
+            Let(_END, ir.minimum(_BEGIN + _BAND, tile.end)),
+            Let(_UPCOMING, ir.where(tile.end > _END, _END * tile.width + tile.left, next_tile)),
+            For(_FIRST, ZERO, ir.maximum(tile.depth, 1), ZERO + _PANEL_STEPS, one_panel),
+            *map_values(work, read, {tile.begin: _BEGIN, tile.end: _END}),
+        ]
+        return [
+            Allocate(totals, vectors * _BAND),
+            Allocate(panel, vectors * _PANEL_STEPS),
+            Allocate(lefts, (ZERO + _PANEL_STEPS * tile.rows) // LANE_COUNT),
+            Let(_DOWN, ir.maximum(ir.minimum(registers * 3 // (4 * _ALONG), _BAND), 1)),
+            For(_BEGIN, tile.begin, tile.end, ZERO + _BAND, band),
+        ]
+
+    return around_tile(code, in_bands)
+
+
+def _unrolled(variable: Value, count: Value, body: Code) -> For:
+    return For(variable, ZERO, count, ONE, body, unroll=True)
+
+
+def _in_panel() -> Value:
+    """A block reads its share of the panel in order."""
+    return _PART // LANE_COUNT * _STEPS + _STEP * _ALONG + _V
+
+
+def _pack_left(tile: Tile, lefts: Buffer, end: Value) -> For:
+    band = ir.variable("packed_band")
+    place = (band - tile.begin) * _STEPS + _STEP * _BAND + _R
+    copy: Code = [
+        Let(tile.row, ir.minimum(band + _R, tile.end - 1)),
+        Store(Access(lefts.elements), place, tile.factors[0]),
+    ]
+    return For(band, _BEGIN, end, ZERO + _BAND, [_unrolled(_R, ZERO + _BAND, copy)])
+
+
+def _pack_right(tile: Tile, panel: Buffer, columns: Value) -> For:
+    assert tile.right_block is not None
+    copy: Code = [Store(Access(panel), _in_panel(), tile.right_block)]
+    left = ir.maximum(tile.width - tile.column, 0)
+    vector: Code = [
+        Let(tile.column, tile.left + _PART + _V * LANE_COUNT),
         If(
-            tile.begin < tile.end,
-            [For(first, ZERO, ir.maximum(tile.depth, 1), ZERO + _PANEL_STEPS, one_panel)],
+            left >= LANE_COUNT,
+            whole(copy, tile.count),
+            [Let(tile.count, left.astype(INT32)), *copy],
         ),
     ]
-    return with_tile(code, compute, lambda i, j: ir.load(totals, i * vectors + j // LANE_COUNT))
+    return For(_PART, ZERO, columns, _SPAN, [_unrolled(_V, ZERO + _ALONG, vector)])
+
+
+def _block(tile: Tile, totals: Buffer, panel: Buffer, lefts: Buffer) -> Code:
+    """The sums that fit the registers, through one panel."""
+    sums, place = totals._replace(name="sums"), _R * _ALONG + _V
+    own, in_totals = ir.load(sums, place), ((_TOP + _R) * tile.columns + _PART) // LANE_COUNT + _V
+
+    def each_sum(store: Store) -> For:
+        return _unrolled(_R, _DOWN, [_unrolled(_V, ZERO + _ALONG, [store])])
+
+    left = ir.load(lefts.elements, (_BEGIN - tile.begin) * _STEPS + _STEP * _BAND + _TOP + _R)
+    add = Store(Access(sums), place, fma(left, ir.load(panel, _in_panel()), own))
+    return [
+        Allocate(sums, ZERO + _BAND * _ALONG),
+        each_sum(Store(Access(sums), place, ir.where(_FIRST > 0, ir.load(totals, in_totals), 0))),
+        For(_STEP, ZERO, _STEPS, ONE, [each_sum(add)]),
+        each_sum(Store(Access(totals), in_totals, own)),
+    ]
