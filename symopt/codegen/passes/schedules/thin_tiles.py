@@ -18,9 +18,9 @@ _PANEL_STEPS = 128
 _BAND = 12  # rows
 _ALONG = 2  # vectors of sums for each row
 _SPAN = LANE_COUNT * _ALONG
-_FIRST, _STEPS, _STEP, _TOP, _PART, _R, _V, _DOWN, _UPCOMING, _BEGIN, _END = map(
-    ir.variable, ["first_step", "steps", "step", "top", "part", "r", "v", "down", "upcoming", "band", "band_end"]
-)
+_FIRST, _STEPS, _STEP = map(ir.variable, ("first_step", "steps", "step"))
+_TOP, _PART, _R, _V, _DOWN = map(ir.variable, ("top", "part", "r", "v", "down"))
+_BEGIN, _END, _UPCOMING = map(ir.variable, ("band", "band_end", "upcoming"))
 
 Prefetch = Callable[[Value, Value], Code]  # from an element, so many of them
 

@@ -32,7 +32,7 @@ BARRIER = Do(Value("barrier", (), INT64, attr="local"))
 
 _PANEL_STEPS = 128
 _LINE = 64
-_MOST_DOWN, _MOST_SUMS = 8, 16
+_MOST_DOWN, _MOST_SUMS = 8, 24
 _STAGED_STEPS = 16
 _FIRST, _STEPS, _STEP = map(ir.variable, ("first_step", "steps", "step"))
 
@@ -82,9 +82,9 @@ def in_registers(code: Code, tile: Tile) -> Code:
     ]
     panels = For(_FIRST, ZERO, ir.maximum(tile.depth, 1), ZERO + _PANEL_STEPS, one_panel)
     compute: Code = [
-        Allocate(totals, vectors * (tile.rows + tile.columns * tile.symmetric)),
+        Allocate(totals, vectors * (tile.rows + max(tile.columns * tile.symmetric, _MOST_DOWN))),
         Let(along, ir.maximum(ir.minimum(vectors, registers // 8), 1)),
-        Let(down, ir.maximum(ir.minimum(registers // 2 // along, _MOST_DOWN), 1)),
+        Let(down, ir.maximum(ir.minimum(registers * 3 // 4 // along, _MOST_DOWN), 1)),
         If((tile.left < tile.width) & (tile.begin < tile.end), [panels]),
     ]
     if tile.symmetric:
@@ -104,16 +104,16 @@ def _prefetches(tile: Tile, top: Value, down: Value) -> Code:
     )
     for factor, (own, first, count, along_depth) in zip(tile.factors, sides, strict=True):
         for load in (part for part in ir.parts_of(factor) if part.op == "load"):
-            line, per_line = ir.variable("line"), _LINE // load.access.buffer.dtype.itemsize
-            in_a_run = max((_PANEL_STEPS if along_depth else count) // per_line, 1)
-            run, within = line // in_a_run, line % in_a_run * per_line
-            place, step = (run, within) if along_depth else (within, run)
+            run, line = ir.variable("run"), ir.variable("line")
+            runs, length = (count, _PANEL_STEPS) if along_depth else (_PANEL_STEPS, count)
+            place, step = (run, ZERO) if along_depth else (ZERO, run)
             at = {own: first + place, tile.step: _FIRST + step + _PANEL_STEPS}
             index = ir.substituted(load.args[0], at)
-            fetch = Do(Value("prefetch", (index, ZERO), INT64, attr=load.access))
-            lines = in_a_run * (count if along_depth else _PANEL_STEPS)
-            begin, end = ((row - tile.begin) * lines // tile.rows for row in (top, top + down))
-            code.append(For(line, begin, end, ONE, [fetch]))
+            fetch = Do(Value("prefetch", (index, line), INT64, attr=load.access))
+            size = ZERO + length * load.access.buffer.dtype.itemsize
+            begin, end = ((row - tile.begin) * runs // tile.rows for row in (top, top + down))
+            lines = For(line, ZERO, size, ZERO + _LINE, [fetch], unroll=True)
+            code.append(For(run, begin, end, ONE, [lines]))
     return [If(tile.depth > _FIRST + _PANEL_STEPS, code)]
 
 
