@@ -14,7 +14,7 @@ from symopt.codegen.passes.schedules.symmetric_tiles import around_tile
 from symopt.codegen.passes.schedules.tiles import fma
 from symopt.graph.node import INT32, INT64
 
-_PANEL_STEPS = 128
+_PANEL_DEPTH = 1024  # in bytes: 256 tokens, beyond which factors seldom pay
 _BAND = 12  # rows
 _ALONG = 2  # vectors of sums for each row
 _SPAN = LANE_COUNT * _ALONG
@@ -30,10 +30,11 @@ def streamed(code: Code, tile: Tile, prefetch: Prefetch) -> Code:
     totals, panel, lefts = (
         Buffer(x, dtype, "private", axes=LANES) for x in ("tile", "panel", "lefts")
     )
+    most_steps = _PANEL_DEPTH // dtype.itemsize
     registers = Value("register_bytes", (), INT64) // (LANE_COUNT * dtype.itemsize)
     columns, beside = ir.minimum(tile.width - tile.left, tile.columns), tile.left + tile.columns
     at_step = Let(tile.step, _FIRST + _STEP)
-    is_deep = tile.depth > _PANEL_STEPS  # then each band must pack for itself
+    is_deep = tile.depth > most_steps  # then each band must pack for itself
     block = [
         _unrolled(_R, _DOWN, prefetch(_UPCOMING + (_TOP + _R) * tile.width + _PART, _SPAN)),
         *_block(tile, totals, panel, lefts),
@@ -44,7 +45,7 @@ def streamed(code: Code, tile: Tile, prefetch: Prefetch) -> Code:
     )
     pack = For(_STEP, ZERO, _STEPS, ONE, [at_step, *packing])
     one_panel: Code = [
-        Let(_STEPS, ir.minimum(tile.depth - _FIRST, _PANEL_STEPS)),
+        Let(_STEPS, ir.minimum(tile.depth - _FIRST, most_steps)),
         If(ir.equal(_BEGIN, tile.begin) | is_deep, [pack]),
         For(_PART, ZERO, columns, _SPAN, [For(_TOP, ZERO, _END - _BEGIN, _DOWN, block)]),
     ]
@@ -61,13 +62,13 @@ def streamed(code: Code, tile: Tile, prefetch: Prefetch) -> Code:
         band: Code = [
             Let(_END, ir.minimum(_BEGIN + _BAND, tile.end)),
             Let(_UPCOMING, ir.where(tile.end > _END, _END * tile.width + tile.left, next_tile)),
-            For(_FIRST, ZERO, ir.maximum(tile.depth, 1), ZERO + _PANEL_STEPS, one_panel),
+            For(_FIRST, ZERO, ir.maximum(tile.depth, 1), ZERO + most_steps, one_panel),
             *map_values(work, read, {tile.begin: _BEGIN, tile.end: _END}),
         ]
         return [
             Allocate(totals, vectors * _BAND),
-            Allocate(panel, vectors * _PANEL_STEPS),
-            Allocate(lefts, (ZERO + _PANEL_STEPS * tile.rows) // LANE_COUNT),
+            Allocate(panel, vectors * most_steps),
+            Allocate(lefts, (ZERO + most_steps * tile.rows) // LANE_COUNT),
             Let(_DOWN, ir.maximum(ir.minimum(registers * 3 // (4 * _ALONG), _BAND), 1)),
             For(_BEGIN, tile.begin, tile.end, ZERO + _BAND, band),
         ]
