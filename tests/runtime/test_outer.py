@@ -48,7 +48,7 @@ def twins(make_rule, shapes, **backend):
 def test_any_rule_steps_as_on_the_product(schedule, rule):
     ours, theirs, check = twins(RULES[rule], SHAPES, **schedule)
     rng = np.random.default_rng(1)
-    for counts in ([5, 9, 2, 3], [140, 0, 1, 1], [1, None, 4, None]):
+    for counts in ([5, 9, 2, 3], [270, 0, 260, 1], [1, None, 4, None]):
         grads = [
             None if n is None else factors(rng, s, n) for s, n in zip(SHAPES, counts, strict=True)
         ]
@@ -149,3 +149,12 @@ def test_factors_that_do_not_fit_are_refused():
             stepper.step({name: outer})
     stepper.step({"w": so.Outer(ones(2, 5, 4), ones(3, 5, 2).T)})
     assert (weights["w"] == -10).all()
+
+
+@pytest.mark.parametrize("form", [lambda grad: grad, dense], ids=["factors", "dense"])
+def test_a_long_sum_keeps_its_digits(form):
+    """Whole numbers round the same way again and again, once their sum outgrows float32."""
+    grad = factors(np.random.default_rng(0), (96, 300), 270)
+    stepper = so.bind(RULES["clipped"](), [np.zeros((96, 300), np.float32)])
+    norm = stepper.step([form(grad)])["grad_norm"]
+    assert 8 * norm == pytest.approx(np.linalg.norm(dense(grad).astype(float)), 3e-7)

@@ -135,20 +135,26 @@ void reduce_0(const void *tensors_at, const void *scalars_at, int64_t last,
     float64h part0 = spread_float64h(0.0);
     const int64_t begin = chunk * tensors[t].chunk;
     const int64_t end = present_0 ? LESSER(begin + tensors[t].chunk, tensors[t].size) : begin;
-    int64_t i = begin;
-    while (i + LANES64 <= end) {
-      PREFETCH(grad_at + i, 1024);
-      const float64h grad_1 = load_float64h(grad_at + i);
-      const float64h v_2 = grad_1 * grad_1;
-      part0 = part0 + v_2;
-      i = i + LANES64;
-    }
-    if (i < end) {
-      const int32_t n = (int32_t)GREATER(LESSER(end - i, LANES64), 0);
-      PREFETCH(grad_at + i, 1024);
-      const float64h grad_1 = load_part_float64h(grad_at + i, n);
-      const float64h v_2 = grad_1 * grad_1;
-      part0 = select_float64h(__builtin_convertvector(lane_int32h() < n, int64h), part0 + v_2, part0);
+    for (int64_t i_from = begin; i_from < end; i_from += 1024) {
+      const int64_t i_to = LESSER(i_from + 1024, end);
+      const float64h part0_before = part0;
+      part0 = spread_float64h(0.0);
+      int64_t i = i_from;
+      while (i + LANES64 <= i_to) {
+        PREFETCH(grad_at + i, 1024);
+        const float64h grad_1 = load_float64h(grad_at + i);
+        const float64h v_2 = grad_1 * grad_1;
+        part0 = part0 + v_2;
+        i = i + LANES64;
+      }
+      if (i < i_to) {
+        const int32_t n = (int32_t)GREATER(LESSER(i_to - i, LANES64), 0);
+        PREFETCH(grad_at + i, 1024);
+        const float64h grad_1 = load_part_float64h(grad_at + i, n);
+        const float64h v_2 = grad_1 * grad_1;
+        part0 = select_float64h(__builtin_convertvector(lane_int32h() < n, int64h), part0 + v_2, part0);
+      }
+      part0 = part0_before + part0;
     }
     UNROLL for (int64_t halving = 0; halving < 4; ++halving) {
       if (1 < (LANES64 >> halving)) {
@@ -193,18 +199,24 @@ void combine_1(const void *tensors_at, const void *scalars_at, int64_t last,
     float64h part0 = spread_float64h(0.0);
     const int64_t begin = chunk * tensors[t].chunk;
     const int64_t end = LESSER(begin + tensors[t].chunk, tensors[t].size);
-    int64_t i = begin;
-    while (i + LANES64 <= end) {
-      PREFETCH(partials_at + i, 1024);
-      const float64h v_0 = load_float64h(partials_at + i);
-      part0 = part0 + v_0;
-      i = i + LANES64;
-    }
-    if (i < end) {
-      const int32_t n = (int32_t)GREATER(LESSER(end - i, LANES64), 0);
-      PREFETCH(partials_at + i, 1024);
-      const float64h v_0 = load_part_float64h(partials_at + i, n);
-      part0 = select_float64h(__builtin_convertvector(lane_int32h() < n, int64h), part0 + v_0, part0);
+    for (int64_t i_from = begin; i_from < end; i_from += 1024) {
+      const int64_t i_to = LESSER(i_from + 1024, end);
+      const float64h part0_before = part0;
+      part0 = spread_float64h(0.0);
+      int64_t i = i_from;
+      while (i + LANES64 <= i_to) {
+        PREFETCH(partials_at + i, 1024);
+        const float64h v_0 = load_float64h(partials_at + i);
+        part0 = part0 + v_0;
+        i = i + LANES64;
+      }
+      if (i < i_to) {
+        const int32_t n = (int32_t)GREATER(LESSER(i_to - i, LANES64), 0);
+        PREFETCH(partials_at + i, 1024);
+        const float64h v_0 = load_part_float64h(partials_at + i, n);
+        part0 = select_float64h(__builtin_convertvector(lane_int32h() < n, int64h), part0 + v_0, part0);
+      }
+      part0 = part0_before + part0;
     }
     UNROLL for (int64_t halving = 0; halving < 4; ++halving) {
       if (1 < (LANES64 >> halving)) {

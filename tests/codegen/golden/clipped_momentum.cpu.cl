@@ -118,20 +118,26 @@ __kernel void reduce_0(
       double16 part0 = (double16)(0.0);
       const long begin = chunk * tensors[t].chunk;
       const long end = present_0 ? MIN(begin + tensors[t].chunk, tensors[t].size) : begin;
-      long i = begin;
-      while (i + 16 <= end) {
-        PREFETCH(grad_at + i, 1024);
-        const double16 grad_1 = load_double16(grad_at + i);
-        const double16 v_2 = grad_1 * grad_1;
-        part0 = part0 + v_2;
-        i = i + 16;
-      }
-      if (i < end) {
-        const int n = (int)MAX(MIN(end - i, 16), 0);
-        PREFETCH(grad_at + i, 1024);
-        const double16 grad_1 = load_part_double16(grad_at + i, n);
-        const double16 v_2 = grad_1 * grad_1;
-        part0 = select_double16(CONVERT((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) < n, long16), part0 + v_2, part0);
+      for (long i_from = begin; i_from < end; i_from += 1024) {
+        const long i_to = MIN(i_from + 1024, end);
+        const double16 part0_before = part0;
+        part0 = (double16)(0.0);
+        long i = i_from;
+        while (i + 16 <= i_to) {
+          PREFETCH(grad_at + i, 1024);
+          const double16 grad_1 = load_double16(grad_at + i);
+          const double16 v_2 = grad_1 * grad_1;
+          part0 = part0 + v_2;
+          i = i + 16;
+        }
+        if (i < i_to) {
+          const int n = (int)MAX(MIN(i_to - i, 16), 0);
+          PREFETCH(grad_at + i, 1024);
+          const double16 grad_1 = load_part_double16(grad_at + i, n);
+          const double16 v_2 = grad_1 * grad_1;
+          part0 = select_double16(CONVERT((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) < n, long16), part0 + v_2, part0);
+        }
+        part0 = part0_before + part0;
       }
       UNROLL for (long halving = 0; halving < 4; ++halving) {
         if (1 < (16 >> halving)) {
@@ -187,18 +193,24 @@ __kernel void combine_1(
       double16 part0 = (double16)(0.0);
       const long begin = chunk * tensors[t].chunk;
       const long end = MIN(begin + tensors[t].chunk, tensors[t].size);
-      long i = begin;
-      while (i + 16 <= end) {
-        PREFETCH(partials_at + i, 1024);
-        const double16 v_0 = load_double16(partials_at + i);
-        part0 = part0 + v_0;
-        i = i + 16;
-      }
-      if (i < end) {
-        const int n = (int)MAX(MIN(end - i, 16), 0);
-        PREFETCH(partials_at + i, 1024);
-        const double16 v_0 = load_part_double16(partials_at + i, n);
-        part0 = select_double16(CONVERT((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) < n, long16), part0 + v_0, part0);
+      for (long i_from = begin; i_from < end; i_from += 1024) {
+        const long i_to = MIN(i_from + 1024, end);
+        const double16 part0_before = part0;
+        part0 = (double16)(0.0);
+        long i = i_from;
+        while (i + 16 <= i_to) {
+          PREFETCH(partials_at + i, 1024);
+          const double16 v_0 = load_double16(partials_at + i);
+          part0 = part0 + v_0;
+          i = i + 16;
+        }
+        if (i < i_to) {
+          const int n = (int)MAX(MIN(i_to - i, 16), 0);
+          PREFETCH(partials_at + i, 1024);
+          const double16 v_0 = load_part_double16(partials_at + i, n);
+          part0 = select_double16(CONVERT((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) < n, long16), part0 + v_0, part0);
+        }
+        part0 = part0_before + part0;
       }
       UNROLL for (long halving = 0; halving < 4; ++halving) {
         if (1 < (16 >> halving)) {

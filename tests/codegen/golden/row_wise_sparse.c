@@ -408,44 +408,50 @@ void update_1(const void *tensors_at, const void *scalars_at, int64_t last,
         }
       }
       float32v row_part11 = spread_float32v(0.0f);
-      int64_t i = 0;
-      while (i + LANES <= width) {
-        const float32v weight_2 = load_float32v(weight_at + row_start + i);
-        float32v grad_5 = load_float32v(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i) + 0.0f;
-        if (1 < keys_at_last - keys_at_first) {
-          if (grad_5_is_summed) {
-            grad_5 = grad_5_sums[i / LANES];
-          } else {
-            for (int64_t key = keys_at_first + 1; key < keys_at_last; ++key) {
-              const int64_t x8 = keys_at[key + 2];
-              grad_5 = grad_5 + load_float32v(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i);
+      for (int64_t i_from = 0; i_from < width; i_from += 1024) {
+        const int64_t i_to = LESSER(i_from + 1024, width);
+        const float32v row_part11_before = row_part11;
+        row_part11 = spread_float32v(0.0f);
+        int64_t i = i_from;
+        while (i + LANES <= i_to) {
+          const float32v weight_2 = load_float32v(weight_at + row_start + i);
+          float32v grad_5 = load_float32v(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i) + 0.0f;
+          if (1 < keys_at_last - keys_at_first) {
+            if (grad_5_is_summed) {
+              grad_5 = grad_5_sums[i / LANES];
+            } else {
+              for (int64_t key = keys_at_first + 1; key < keys_at_last; ++key) {
+                const int64_t x8 = keys_at[key + 2];
+                grad_5 = grad_5 + load_float32v(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i);
+              }
             }
           }
+          const float32v v_8 = grad_5 + weight_decay_6 * weight_2;
+          const float32v decayed_9 = v_4 ? v_8 : grad_5;
+          const float32v v_10 = decayed_9 * decayed_9;
+          row_part11 = row_part11 + v_10;
+          i = i + LANES;
         }
-        const float32v v_8 = grad_5 + weight_decay_6 * weight_2;
-        const float32v decayed_9 = v_4 ? v_8 : grad_5;
-        const float32v v_10 = decayed_9 * decayed_9;
-        row_part11 = row_part11 + v_10;
-        i = i + LANES;
-      }
-      if (i < width) {
-        const int32_t n = (int32_t)GREATER(LESSER(width - i, LANES), 0);
-        const float32v weight_2 = load_part_float32v(weight_at + row_start + i, n);
-        float32v grad_5 = load_part_float32v(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i, n) + 0.0f;
-        if (1 < keys_at_last - keys_at_first) {
-          if (grad_5_is_summed) {
-            grad_5 = grad_5_sums[i / LANES];
-          } else {
-            for (int64_t key = keys_at_first + 1; key < keys_at_last; ++key) {
-              const int64_t x9 = keys_at[key + 2];
-              grad_5 = grad_5 + load_part_float32v(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+        if (i < i_to) {
+          const int32_t n = (int32_t)GREATER(LESSER(i_to - i, LANES), 0);
+          const float32v weight_2 = load_part_float32v(weight_at + row_start + i, n);
+          float32v grad_5 = load_part_float32v(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i, n) + 0.0f;
+          if (1 < keys_at_last - keys_at_first) {
+            if (grad_5_is_summed) {
+              grad_5 = grad_5_sums[i / LANES];
+            } else {
+              for (int64_t key = keys_at_first + 1; key < keys_at_last; ++key) {
+                const int64_t x9 = keys_at[key + 2];
+                grad_5 = grad_5 + load_part_float32v(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+              }
             }
           }
+          const float32v v_8 = grad_5 + weight_decay_6 * weight_2;
+          const float32v decayed_9 = v_4 ? v_8 : grad_5;
+          const float32v v_10 = decayed_9 * decayed_9;
+          row_part11 = select_float32v(lane_int32v() < n, row_part11 + v_10, row_part11);
         }
-        const float32v v_8 = grad_5 + weight_decay_6 * weight_2;
-        const float32v decayed_9 = v_4 ? v_8 : grad_5;
-        const float32v v_10 = decayed_9 * decayed_9;
-        row_part11 = select_float32v(lane_int32v() < n, row_part11 + v_10, row_part11);
+        row_part11 = row_part11_before + row_part11;
       }
       UNROLL for (int64_t halving = 0; halving < 4; ++halving) {
         if (1 < (LANES >> halving)) {

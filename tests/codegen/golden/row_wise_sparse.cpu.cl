@@ -393,44 +393,50 @@ __kernel void update_1(
           }
         }
         float16 row_part11 = (float16)(0.0f);
-        long i = 0;
-        while (i + 16 <= width) {
-          const float16 weight_2 = load_float16(weight_at + row_start + i);
-          float16 grad_5 = load_float16(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i) + 0.0f;
-          if (1 < keys_at_last - keys_at_first) {
-            if (grad_5_is_summed) {
-              grad_5 = grad_5_sums[i / 16];
-            } else {
-              for (long key = keys_at_first + 1; key < keys_at_last; ++key) {
-                const long x8 = keys_at[key + 2];
-                grad_5 = grad_5 + load_float16(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i);
+        for (long i_from = 0; i_from < width; i_from += 1024) {
+          const long i_to = MIN(i_from + 1024, width);
+          const float16 row_part11_before = row_part11;
+          row_part11 = (float16)(0.0f);
+          long i = i_from;
+          while (i + 16 <= i_to) {
+            const float16 weight_2 = load_float16(weight_at + row_start + i);
+            float16 grad_5 = load_float16(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i) + 0.0f;
+            if (1 < keys_at_last - keys_at_first) {
+              if (grad_5_is_summed) {
+                grad_5 = grad_5_sums[i / 16];
+              } else {
+                for (long key = keys_at_first + 1; key < keys_at_last; ++key) {
+                  const long x8 = keys_at[key + 2];
+                  grad_5 = grad_5 + load_float16(grad_at + (x8 - ((x8 >> keys_at_shift) << keys_at_shift)) * width + i);
+                }
               }
             }
+            const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
+            const float16 decayed_9 = v_4 ? v_8 : grad_5;
+            const float16 v_10 = decayed_9 * decayed_9;
+            row_part11 = row_part11 + v_10;
+            i = i + 16;
           }
-          const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
-          const float16 decayed_9 = v_4 ? v_8 : grad_5;
-          const float16 v_10 = decayed_9 * decayed_9;
-          row_part11 = row_part11 + v_10;
-          i = i + 16;
-        }
-        if (i < width) {
-          const int n = (int)MAX(MIN(width - i, 16), 0);
-          const float16 weight_2 = load_part_float16(weight_at + row_start + i, n);
-          float16 grad_5 = load_part_float16(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i, n) + 0.0f;
-          if (1 < keys_at_last - keys_at_first) {
-            if (grad_5_is_summed) {
-              grad_5 = grad_5_sums[i / 16];
-            } else {
-              for (long key = keys_at_first + 1; key < keys_at_last; ++key) {
-                const long x9 = keys_at[key + 2];
-                grad_5 = grad_5 + load_part_float16(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+          if (i < i_to) {
+            const int n = (int)MAX(MIN(i_to - i, 16), 0);
+            const float16 weight_2 = load_part_float16(weight_at + row_start + i, n);
+            float16 grad_5 = load_part_float16(grad_at + (first_key - ((first_key >> keys_at_shift) << keys_at_shift)) * width + i, n) + 0.0f;
+            if (1 < keys_at_last - keys_at_first) {
+              if (grad_5_is_summed) {
+                grad_5 = grad_5_sums[i / 16];
+              } else {
+                for (long key = keys_at_first + 1; key < keys_at_last; ++key) {
+                  const long x9 = keys_at[key + 2];
+                  grad_5 = grad_5 + load_part_float16(grad_at + (x9 - ((x9 >> keys_at_shift) << keys_at_shift)) * width + i, n);
+                }
               }
             }
+            const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
+            const float16 decayed_9 = v_4 ? v_8 : grad_5;
+            const float16 v_10 = decayed_9 * decayed_9;
+            row_part11 = select_float16((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) < n, row_part11 + v_10, row_part11);
           }
-          const float16 v_8 = grad_5 + weight_decay_6 * weight_2;
-          const float16 decayed_9 = v_4 ? v_8 : grad_5;
-          const float16 v_10 = decayed_9 * decayed_9;
-          row_part11 = select_float16((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) < n, row_part11 + v_10, row_part11);
+          row_part11 = row_part11_before + row_part11;
         }
         UNROLL for (long halving = 0; halving < 4; ++halving) {
           if (1 < (16 >> halving)) {

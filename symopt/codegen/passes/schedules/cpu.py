@@ -50,6 +50,7 @@ _BYTES_AHEAD = 1024
 _MOST_OF_A_ROW = 512  # bytes to prefetch; by then the processor has seen the stream
 _MOST_SUMMED = 4096  # elements in a row
 _SUMMED_IN_ALL = 32768  # they lie on the stack
+_SEGMENT = 1024  # elements, and a whole number of strips
 _FIRST_KEY = ir.variable("first_key")
 # The elements that the last access of a row may span. C's is a masked vector, which waits for the
 # lines of all its lanes, and can triple a row's time if one of them was not prefetched.
@@ -64,6 +65,8 @@ def for_cores(kernel: Function, target: Target) -> Function:
     if tile is None and not (isinstance(loop, RowLoop) and loop.run):
         code = replace_each(code, Sweep, _prefetching_streams)
     code = replace_each(code, RowLoop, lambda each: _rows(each, buffers))
+    sums = {each.value for each in find(code, Reduce) if each.op == "add"}
+    code = replace_each(code, Sweep, lambda each: _summing_in_segments(each, sums))
     code = replace_each(code, Sweep, induction.with_running_values)
     groups = LANE_COUNT if loop is None or is_thin else ONE
     code = replace_each(code, Sweep, lambda each: _sweep(each, groups))
@@ -114,6 +117,23 @@ def _by_tickets(chunks: Chunks) -> Code:
         ),
         If(ir.equal(ticket, tickets + workers - 1), [Do(Value("reset_tickets", (), INT64))]),
     ]
+
+
+def _summing_in_segments(sweep: Sweep, sums: set[Value]) -> Code:
+    """Thousands of additions to one float32 would cost a norm its last two digits."""
+    own = [x.variable for x in sweep.body if isinstance(x, Assign) and x.variable in sums]
+    if not own:
+        return [sweep]
+    begin, end = (ir.variable(f"{sweep.index.attr}_{name}") for name in ("from", "to"))
+    earlier = {x: replace(x, attr=f"{x.attr}_before") for x in own}
+    segment: Code = [
+        Let(end, ir.minimum(begin + _SEGMENT, sweep.end)),
+        *(Let(before, x) for x, before in earlier.items()),
+        *(Assign(x, ir.const(0, x.dtype)) for x in own),
+        replace(sweep, begin=begin, end=end),
+        *(Assign(x, before + x) for x, before in earlier.items()),
+    ]
+    return [For(begin, sweep.begin, sweep.end, ZERO + _SEGMENT, segment)]
 
 
 def _sweep(sweep: Sweep, groups: Value) -> Code:
