@@ -67,17 +67,22 @@ def _example() -> tuple[Step, dict[Node, Array | SparseRows]]:
     dense = graph.variable(normal(20_011), name="a step scaled by a norm")
     table = graph.variable(normal(50, 19), name="a step on sparse rows")
     matrix = graph.variable(normal(37, 70), name="a matrix product")
+    even = graph.variable(normal(68, 72), name="a matrix product in whole vectors")
     narrow = graph.zeros(35, BFLOAT16, name="a step in bfloat16")
     grad, rows = graph.input(dense.shape), graph.sparse_input(table.shape)
     left, right, whole = graph.input((37, 9)), graph.input((9, 70)), graph.input(35)
+    tall, wide = graph.input((68, 40)), graph.input((40, 72))
     norm = functions.sqrt(reductions.mean(grad * grad))
     updates = [
         graph.update(dense, dense - grad / (functions.sqrt(grad * grad + 1) * norm)),
         graph.update(table, table - rows / (reductions.row_mean(rows * rows) + 1)),
         graph.update(matrix, matrix - left @ right),
+        graph.update(even, even - tall @ wide),
         graph.update(narrow, narrow - whole),
     ]
-    feeds: dict[Node, Array | SparseRows] = {n: normal(*n.shape) for n in (grad, left, right)}
+    feeds: dict[Node, Array | SparseRows] = {
+        node: normal(*node.shape) for node in (grad, left, right, tall, wide)
+    }
     feeds[rows] = SparseRows(rng.integers(50, size=40), normal(40, 19))
     feeds[whole] = np.arange(35, dtype=np.float32)  # which bfloat16 holds exactly
     return select_step(graph, updates), feeds
