@@ -64,8 +64,8 @@ class Value:
     Only schedules read `group` (index: its group of 16) and `tile` (row, column). They write
     `across` (a block; an operation and the axes that it reduces), `group_max`, `group_start`,
     `row_number`, `step_number`, `evens` and `odds` (of two blocks), `first_lane`, `fma`, `dot`,
-    `transpose`, `register_bytes`, `thread`, `worker`, `workers`, `take_ticket`, `reset_tickets`,
-    `barrier` and `prefetch`.
+    `transpose`, `register_bytes`, `free_registers`, `thread`, `worker`, `workers`, `take_ticket`,
+    `reset_tickets`, `barrier` and `prefetch`.
     """
 
     op: str

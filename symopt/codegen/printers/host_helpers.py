@@ -144,6 +144,15 @@ INLINE $V $NAME($V a, $V b, $V c) {
   return a * b + c;
 }"""
 
+# Or gcc would keep constants of the outer loops in registers, and a product's sums in memory.
+_FREE_REGISTERS = """\
+INLINE void $NAME(void) {
+#if GCC && VECTOR_BYTES == 32
+  __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8",
+                   "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
+#endif
+}"""
+
 _BY_LANE = """\
 INLINE $V $NAME({parameters}) {{
 {before}  EACH($L) a[k] = __builtin_$OP$F({lanes});
@@ -200,6 +209,7 @@ INLINE $W $NAME(const $T *p, int64$SUFFIX at) {
     "odds": _EVERY_OTHER % 1,
     "sqrt": _SQRT,
     "fma": _FMA,
+    "free_registers_scalar": _FREE_REGISTERS,
     "floor": _library("a", False),
     "ceil": _library("a", False),
     "fmod": _library("ab", False),

@@ -42,6 +42,7 @@ _FORMS = {
     "bitcast_scalar": "as_$V({0})",
     "abs_scalar": "fabs({0})",
     "first_lane": "{0}.s0",
+    "free_registers_scalar": "(void)0",
     "register_bytes_scalar": "REGISTER_BYTES",
     "thread_scalar": "(int)get_local_id(0)",
     "worker_scalar": "(long)get_group_id(0)",

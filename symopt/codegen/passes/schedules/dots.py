@@ -16,7 +16,7 @@ from symopt.graph.node import FLOAT32, INT64
 ROW_NUMBER = Value("row_number", (), INT64, ROWS)
 
 _STEPS, _STEPS_OF_SUMS = 32, 512
-_PRECISION = "tf32x3"
+_PRECISION = "tf32x3"  # three products of 11-bit halves have nearly all of float32's digits
 _COLUMN_NUMBER = LANE.astype(INT64)
 _FIRST, _ROUND = ir.variable("first_step"), ir.variable("round")
 _BEGIN, _END, _LEFT = (ir.variable(f"square_{name}") for name in ("begin", "end", "left"))
@@ -30,7 +30,6 @@ def by_dot(code: Code, tile: Tile, target: Target) -> Code:
     total = ir.variable("tile", tile.factors[1].dtype, ROWS | LANES)
     if tile.only_sums:
         return with_tile(code, _column_sums(tile, total), lambda *_: total)
-    # Three products of 11-bit halves have nearly all of float32's digits.
     precision = _PRECISION if target.tensor_cores and total.dtype == FLOAT32 else "ieee"
 
     def add(left: Value, right: Value) -> Value:

@@ -11,7 +11,7 @@ from symopt.codegen.ir.statements import Allocate, Code, For, If, Let, Store, Ti
 from symopt.codegen.ir.values import LANE_COUNT, LANES, ZERO, Access, Buffer, Value
 from symopt.codegen.passes.schedules.sweeps import ONE, whole
 from symopt.codegen.passes.schedules.symmetric_tiles import around_tile
-from symopt.codegen.passes.schedules.tiles import fma
+from symopt.codegen.passes.schedules.tiles import FREE_REGISTERS, fma
 from symopt.graph.node import INT32, INT64
 
 _PANEL_DEPTH = 1024  # in bytes: 256 tokens, beyond which factors seldom pay
@@ -121,6 +121,7 @@ def _block(tile: Tile, totals: Buffer, panel: Buffer, lefts: Buffer) -> Code:
     left = ir.load(lefts.elements, (_BEGIN - tile.begin) * _STEPS + _STEP * _BAND + _TOP + _R)
     add = Store(Access(sums), place, fma(left, ir.load(panel, _in_panel()), own))
     return [
+        FREE_REGISTERS,
         Allocate(sums, ZERO + _BAND * _ALONG),
         each_sum(Store(Access(sums), place, ir.where(_FIRST > 0, ir.load(totals, in_totals), 0))),
         For(_STEP, ZERO, _STEPS, ONE, [each_sum(add)]),

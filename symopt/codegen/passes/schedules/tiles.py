@@ -29,6 +29,7 @@ from symopt.graph.node import INT32, INT64
 
 THREAD = Value("thread", (), INT32)
 BARRIER = Do(Value("barrier", (), INT64, attr="local"))
+FREE_REGISTERS = Do(Value("free_registers", (), INT64))
 
 _PANEL_STEPS = 128
 _LINE = 64
@@ -65,20 +66,23 @@ def in_registers(code: Code, tile: Tile) -> Code:
     place = (top - tile.begin + r) * vectors + part + v
     left = Let(factor, ir.substituted(tile.factors[0], {tile.step: _FIRST + _STEP}))
     read_left: Code = [Let(tile.row, ir.minimum(top + r, tile.end - 1)), left]
-    product = fma(factor, ir.load(panel, _STEP * vectors + part + v), ir.load(sums, own))
+    right = ir.load(panel, part * _PANEL_STEPS + _STEP * along + v)
+    add = Store(Access(sums), own, fma(factor, right, ir.load(sums, own)))
     total = ir.where(_FIRST > 0, ir.load(totals, place) + ir.load(sums, own), ir.load(sums, own))
     block: Code = [
+        FREE_REGISTERS,
         Allocate(sums, ZERO + _MOST_SUMS),
         each_sum([], [Store(Access(sums), own, ir.const(0, dtype))]),
-        For(_STEP, ZERO, _STEPS, ONE, [each_sum(read_left, [Store(Access(sums), own, product)])]),
+        For(_STEP, ZERO, _STEPS, ONE, [each_sum(read_left, [add])]),
         each_sum([], [Store(Access(totals), place, total)]),
     ]
-    ahead = _prefetches(tile, top, down)
+    done = part * tile.rows + (top - tile.begin) * along
+    ahead = _prefetches(tile, (done, done + down * along), vectors * tile.rows)
     one_panel: Code = [
         Let(_STEPS, ir.minimum(tile.depth - _FIRST, _PANEL_STEPS)),
         Allocate(panel, vectors * _PANEL_STEPS),
-        _pack(tile, panel, vectors),
-        For(top, tile.begin, tile.end, down, [*ahead, For(part, ZERO, vectors, along, block)]),
+        _pack(tile, panel, vectors, along),
+        For(part, ZERO, vectors, along, [For(top, tile.begin, tile.end, down, ahead + block)]),
     ]
     panels = For(_FIRST, ZERO, ir.maximum(tile.depth, 1), ZERO + _PANEL_STEPS, one_panel)
     compute: Code = [
@@ -92,10 +96,10 @@ def in_registers(code: Code, tile: Tile) -> Code:
     return with_tile(code, compute, lambda i, j: ir.load(totals, i * vectors + j // LANE_COUNT))
 
 
-def _prefetches(tile: Tile, top: Value, down: Value) -> Code:
+def _prefetches(tile: Tile, share: tuple[Value, Value], of: Value) -> Code:
     """Factors are read in pieces too short for the processor to see a stream in them.
 
-    So each block of rows asks for its share of the next panel's elements.
+    So each block of sums asks for its `share` of the next panel's elements.
     """
     code: Code = []
     sides = (
@@ -111,15 +115,21 @@ def _prefetches(tile: Tile, top: Value, down: Value) -> Code:
             index = ir.substituted(load.args[0], at)
             fetch = Do(Value("prefetch", (index, line), INT64, attr=load.access))
             size = ZERO + length * load.access.buffer.dtype.itemsize
-            begin, end = ((row - tile.begin) * runs // tile.rows for row in (top, top + down))
+            begin, end = (each * runs // of for each in share)
             lines = For(line, ZERO, size, ZERO + _LINE, [fetch], unroll=True)
             code.append(For(run, begin, end, ONE, [lines]))
     return [If(tile.depth > _FIRST + _PANEL_STEPS, code)]
 
 
-def _pack(tile: Tile, panel: Buffer, vectors: Value) -> For:
-    """Copies the right factor's share of a tile to where it is read in order."""
+def _pack(tile: Tile, panel: Buffer, vectors: Value, along: Value) -> For:
+    """Copies the right factor's share of a tile to where it is read in order.
+
+    The part that one block of sums reads stays in the first cache while all rows pass by.
+    """
     step, place = Let(tile.step, _FIRST + _STEP), ir.variable("place")
+
+    def in_panel(row: Value) -> Value:
+        return place // along * along * _PANEL_STEPS + row * along + place % along
 
     def counted(copy: Code, left: Value) -> If:
         rest = [Let(tile.count, left.astype(INT32)), *copy]
@@ -131,11 +141,11 @@ def _pack(tile: Tile, panel: Buffer, vectors: Value) -> For:
             panel.dtype,
             lambda keep: [Let(tile.column, column), counted([keep(run)], _STEPS - _STEP)],
             panel,
-            (_STEP + transposes.ROW) * vectors + place,
+            in_panel(_STEP + transposes.ROW),
         )
         return For(place, ZERO, vectors, ONE, [For(_STEP, ZERO, _STEPS, LANE_COUNT, [step, *flip])])
     assert tile.right_block is not None
-    copy: Code = [Store(Access(panel), _STEP * vectors + place, tile.right_block)]
+    copy: Code = [Store(Access(panel), in_panel(_STEP), tile.right_block)]
     block: Code = [
         Let(tile.column, tile.left + place * LANE_COUNT),
         counted(copy, ir.maximum(tile.width - tile.column, 0)),
