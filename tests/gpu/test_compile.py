@@ -10,7 +10,8 @@ from tests.gpu.compile_offline import GPUS, assembly
 from tests.optimizers.table import TABLE
 
 def built(step, gpu):
-    return assembly(so.lower(*step, target="triton"), gpu)
+    target = so.Target("triton", tensor_cores=gpu.startswith("sm"))
+    return assembly(so.lower(*step, target=target), gpu)
 """
 
 
@@ -26,6 +27,9 @@ for gpu in GPUS:
         assert text.count("buffer_load_dwordx4") == 4 and text.count("buffer_store_dwordx4") == 3
         assert "v_div_fixup_f32" in text and "ScratchSize: 0" in text
 built(EXAMPLES["sequential_sparse"](), "sm_90")
+x = (graph := so.Graph()).input((70, 9))
+(gram,) = built((graph, [], [x @ x.T]), "sm_80").values()
+assert "tf32" in gram and "cp.async.cg" in gram
 """
     python(SCRIPT + script, TRITON_INTERPRET=None)
 
