@@ -28,7 +28,7 @@ for gpu in GPUS:
         assert "v_div_fixup_f32" in text and "ScratchSize: 0" in text
 built(EXAMPLES["sequential_sparse"](), "sm_90")
 x = (graph := so.Graph()).input((70, 9))
-(gram,) = built((graph, [], [x @ x.T]), "sm_80").values()
+gram = built((graph, [], [x @ x.T]), "sm_80")["compute_0"]
 assert "tf32" in gram and "cp.async.cg" in gram
 """
     python(SCRIPT + script, TRITON_INTERPRET=None)
