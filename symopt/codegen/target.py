@@ -20,6 +20,7 @@ class Target:
     The kind is "host" for C, "cpu" or "gpu" for OpenCL, or "triton". The other fields describe
     an OpenCL device: whether kernels get addresses or buffers, whether it has float64, how many
     buffers a kernel may take, the threads of a work-group, and the largest buffer in bytes.
+    With `tensor_cores`, Triton multiplies float32 matrices on those of an NVIDIA GPU.
     """
 
     kind: Kind
@@ -31,7 +32,7 @@ class Target:
     group_size: int = 256  # threads that share a chunk on a GPU; a power of two
     largest_buffer: int | None = None  # in bytes
     cores: int = 4  # of a CPU; it changes neither the source nor any result
-    tensor_cores: bool = False  # NVIDIA's, for Triton's float32 products
+    tensor_cores: bool = False
 
     def __post_init__(self) -> None:
         if self.kind in ("host", "triton"):

@@ -1,11 +1,11 @@
 """Sums of columns on a CPU: a product with no left factor, which is bound by memory."""
 
 from symopt.codegen.ir import values as ir
-from symopt.codegen.ir.statements import Allocate, Code, Do, For, If, Let, Store, Tile
+from symopt.codegen.ir.statements import Allocate, Code, Do, For, Let, Store, Tile
 from symopt.codegen.ir.values import LANE_COUNT, LANES, ZERO, Access, Buffer, Value
-from symopt.codegen.passes.schedules.sweeps import ONE, whole
+from symopt.codegen.passes.schedules.sweeps import ONE, whole_or_rest
 from symopt.codegen.passes.schedules.tiles import with_tile
-from symopt.graph.node import INT32, INT64
+from symopt.graph.node import INT64
 
 _RUN = 128  # rows that are added up before they join the total, which keeps errors small
 _ROWS_AHEAD = 4
@@ -27,7 +27,7 @@ def row_by_row(code: Code, tile: Tile) -> Code:
     one_vector: Code = [
         Let(tile.column, tile.left + _PLACE * LANE_COUNT),
         Do(Value("prefetch", (later, ZERO), INT64, attr=load.access)),
-        If(left >= LANE_COUNT, whole(add, tile.count), [Let(tile.count, left.astype(INT32)), *add]),
+        whole_or_rest(add, tile.count, left),
     ]
     one_row = For(_PLACE, ZERO, _USED, ONE, one_vector)
     one_run: Code = [

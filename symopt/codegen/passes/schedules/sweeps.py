@@ -38,6 +38,11 @@ def whole(code: Code, count: Value, aligned: bool = False) -> Code:
     return replace_each(map_values(code, load, {count: ir.WHOLE}), Store, store)
 
 
+def whole_or_rest(code: Code, count: Value, left: Value) -> If:
+    """The code for one block, where `left` elements remain."""
+    return If(left >= LANE_COUNT, whole(code, count), [Let(count, left.astype(INT32)), *code])
+
+
 def partial(sweep: Sweep) -> Code:
     left = ir.maximum(ir.minimum(sweep.end - sweep.index, LANE_COUNT), 0)
     return [Let(sweep.count, left.astype(INT32)), *sweep.body]

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from symopt.codegen.ir import values as ir
 from symopt.codegen.ir.statements import Allocate, Code, For, If, Let, Store, Tile, map_values
 from symopt.codegen.ir.values import LANE_COUNT, LANES, ZERO, Access, Buffer, Value
-from symopt.codegen.passes.schedules.sweeps import ONE, whole
+from symopt.codegen.passes.schedules.sweeps import ONE, whole_or_rest
 from symopt.codegen.passes.schedules.symmetric_tiles import around_tile
 from symopt.codegen.passes.schedules.tiles import FREE_REGISTERS, fma
-from symopt.graph.node import INT32, INT64
+from symopt.graph.node import INT64
 
 _PANEL_DEPTH = 1024  # in bytes: 256 tokens, beyond which factors seldom pay
 _BAND = 12  # rows
@@ -101,11 +101,7 @@ def _pack_right(tile: Tile, panel: Buffer, columns: Value) -> For:
     left = ir.maximum(tile.width - tile.column, 0)
     vector: Code = [
         Let(tile.column, tile.left + _PART + _V * LANE_COUNT),
-        If(
-            left >= LANE_COUNT,
-            whole(copy, tile.count),
-            [Let(tile.count, left.astype(INT32)), *copy],
-        ),
+        whole_or_rest(copy, tile.count, left),
     ]
     return For(_PART, ZERO, columns, _SPAN, [_unrolled(_V, ZERO + _ALONG, vector)])
 

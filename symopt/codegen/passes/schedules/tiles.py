@@ -22,7 +22,7 @@ from symopt.codegen.ir.statements import (
 )
 from symopt.codegen.ir.values import LANE_COUNT, LANES, ZERO, Access, Buffer, Value
 from symopt.codegen.passes.schedules import transposes
-from symopt.codegen.passes.schedules.sweeps import ONE, whole
+from symopt.codegen.passes.schedules.sweeps import ONE, whole_or_rest
 from symopt.codegen.passes.schedules.symmetric_tiles import LOWER_BEGIN, around_tile, mirrored
 from symopt.codegen.target import Target
 from symopt.graph.node import INT32, INT64
@@ -131,15 +131,14 @@ def _pack(tile: Tile, panel: Buffer, vectors: Value, along: Value) -> For:
     def in_panel(row: Value) -> Value:
         return place // along * along * _PANEL_STEPS + row * along + place % along
 
-    def counted(copy: Code, left: Value) -> If:
-        rest = [Let(tile.count, left.astype(INT32)), *copy]
-        return If(left >= LANE_COUNT, whole(copy, tile.count), rest)
-
     if (run := tile.right_run) is not None:
         column = ir.minimum(tile.left + place * LANE_COUNT + transposes.ROW, tile.width - 1)
         flip = transposes.transposed(
             panel.dtype,
-            lambda keep: [Let(tile.column, column), counted([keep(run)], _STEPS - _STEP)],
+            lambda keep: [
+                Let(tile.column, column),
+                whole_or_rest([keep(run)], tile.count, _STEPS - _STEP),
+            ],
             panel,
             in_panel(_STEP + transposes.ROW),
         )
@@ -148,7 +147,7 @@ def _pack(tile: Tile, panel: Buffer, vectors: Value, along: Value) -> For:
     copy: Code = [Store(Access(panel), in_panel(_STEP), tile.right_block)]
     block: Code = [
         Let(tile.column, tile.left + place * LANE_COUNT),
-        counted(copy, ir.maximum(tile.width - tile.column, 0)),
+        whole_or_rest(copy, tile.count, ir.maximum(tile.width - tile.column, 0)),
     ]
     return For(_STEP, ZERO, _STEPS, ONE, [step, For(place, ZERO, vectors, ONE, block)])
 
